@@ -1,0 +1,46 @@
+"""The command line. Commands import their work when they run, so that --help is instant."""
+
+import logging
+import os
+import signal
+import sys
+import traceback
+
+import typer
+
+from otx_opt.cli import inspection, jobs
+from otx_opt.errors import JobCancelled, OtxOptError, first_line
+
+app = typer.Typer(
+    help="The fastest OpenVINO model that keeps your accuracy budget.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (
+    jobs.optimize,
+    inspection.evaluate,
+    inspection.predict,
+    jobs.run,
+    inspection.presets,
+    inspection.tasks,
+    jobs.demo,
+):
+    app.command()(command)
+
+
+def main() -> None:
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        app()
+    except OtxOptError as error:
+        prefix = "" if isinstance(error, JobCancelled) else "Error: "
+        print(f"{prefix}{error}", file=sys.stderr)
+        sys.exit(error.exit_status)
+    except Exception as error:
+        if logging.getLogger("otx_opt").level == logging.DEBUG:
+            traceback.print_exc()
+        print(f"Error: {type(error).__name__}: {first_line(error)} (--verbose shows where)", file=sys.stderr)
+        sys.exit(1)

@@ -1,0 +1,3 @@
+from otx_opt.cli import main
+
+main()

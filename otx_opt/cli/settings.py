@@ -1,0 +1,51 @@
+"""Lays a job's settings over each other: --config, then --recipe and --set, then the other flags."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from otx_opt.entities.schema import merged
+from otx_opt.errors import InputError
+from otx_opt.files import parse_yaml, read_yaml
+
+_PATHS = ("weights", "data", "labels")
+
+
+def job_arguments(
+    flags: Mapping[str, Any], config: Path | None, recipe: Path | None, assignments: Sequence[str]
+) -> dict[str, Any]:
+    """The keyword arguments of `optimize` or `train`."""
+    stored = merged({}, read_yaml(config)) if config else {}
+    arguments = {key: stored.pop(key, None) for key in ("task", "model", *_PATHS, "post_training_only")}
+    if config:
+        for key in _PATHS:
+            arguments[key] = arguments[key] and config.parent / str(arguments[key])
+        if str(arguments["model"]).lower().startswith("python:") and not flags["model"]:
+            raise InputError(f"{config} names code to run. If you trust it, add --model {arguments['model']}.")
+    if flags["model"] and flags["model"] != arguments["model"] and arguments["model"]:
+        arguments["weights"] = None
+
+    changes = merged({}, dict(map(_assignment, assignments)))
+    switches = changes.get("nncf_optimization", {})
+    chooses_preset = (
+        flags.get("preset") or "preset" in changes.get("job", {}) or any("enable" in key for key in switches)
+    )
+    if chooses_preset and "name" in (stored.get("recipe") or {}):
+        del stored["recipe"]
+    if recipe:
+        if flags.get("preset"):
+            raise InputError("--recipe runs in place of a preset. Give either --recipe or --preset.")
+        stored["recipe"] = {"name": recipe.stem} | read_yaml(recipe)
+
+    arguments = {key: value for key, value in [*arguments.items(), *flags.items()] if value not in (None, "")}
+    for required in ("model", "data"):
+        if required not in arguments:
+            raise InputError(f"--{required} is required, as a flag or in the --config file.")
+    return arguments | {"options": merged(stored, changes)}
+
+
+def _assignment(text: str) -> tuple[str, Any]:
+    key, equals, value = (part.strip() for part in text.partition("="))
+    if not equals or "." not in key:
+        raise InputError(f"--set '{text}' is not group.key=value, such as pot_parameters.stat_subset_size=100.")
+    return key, parse_yaml(value, f"--set {key}")

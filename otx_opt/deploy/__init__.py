@@ -1,0 +1,1 @@
+"""OpenVINO: files, inference and timing."""

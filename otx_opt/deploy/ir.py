@@ -1,0 +1,85 @@
+"""OpenVINO IR files, and the labels and preprocessing that they carry."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import openvino as ov
+
+from otx_opt.entities.labels import LabelEntity, LabelSchemaEntity
+from otx_opt.entities.model import ModelEntity
+from otx_opt.entities.preprocessing import Preprocessing
+from otx_opt.errors import InputError, first_line
+
+IR_FILES = ("openvino.xml", "openvino.bin")
+CORE = ov.Core()
+_OWN_KEY = ["otx_opt", "description"]
+
+
+@dataclass(frozen=True)
+class Description:
+    """All that running an IR on raw images takes."""
+
+    task: str
+    label_schema: LabelSchemaEntity
+    preprocessing: Preprocessing
+
+    def write(self, model: ov.Model, task_info: dict[str, str]) -> None:
+        preprocessing, names = self.preprocessing, self.label_schema.names
+        model_info = task_info | {
+            "task_type": self.task,
+            "labels": " ".join(re.sub(r"\s", "_", name) for name in names),
+            "label_ids": " ".join(str(index) for index in range(len(names))),
+        }
+        if preprocessing.known:
+            model_info |= {
+                "mean_values": " ".join(f"{255 * value:g}" for value in preprocessing.mean),
+                "scale_values": " ".join(f"{255 * value:g}" for value in preprocessing.std),
+                "resize_type": "crop" if preprocessing.resize == "crop" else "standard",
+                "reverse_input_channels": str(preprocessing.channel_order == "bgr"),
+            }
+        for key, value in model_info.items():
+            model.set_rt_info(value, ["model_info", key])
+        # Model API's keys cannot hold spaces in names, the crop share or the filter.
+        exact = {
+            "format_version": 1,
+            "task": self.task,
+            "labels": [[label.name, label.description] for label in self.label_schema.labels],
+            "preprocessing": preprocessing.model_dump(),
+        }
+        model.set_rt_info(json.dumps(exact), _OWN_KEY)
+
+    @classmethod
+    def is_in(cls, model: ov.Model) -> bool:
+        return model.has_rt_info(_OWN_KEY)
+
+    @classmethod
+    def read(cls, model: ov.Model) -> Self:
+        exact = json.loads(model.get_rt_info(_OWN_KEY).astype(str))
+        labels = LabelSchemaEntity([LabelEntity(*label) for label in exact["labels"]])
+        return cls(exact["task"], labels, Preprocessing.parse(exact["preprocessing"]))
+
+
+def read_model(path: Path) -> ov.Model:
+    """Reads an IR or ONNX file."""
+    for needed in (path, path.with_suffix(".bin")) if path.suffix.lower() == ".xml" else (path,):
+        if not needed.is_file():
+            raise InputError(f"The model file {needed} does not exist.")
+    try:
+        return CORE.read_model(path)
+    except RuntimeError as error:
+        raise InputError(f"{path} is not a valid ONNX or OpenVINO IR file: {first_line(error)}") from error
+
+
+def entity_model(entity: ModelEntity, folder: str = "") -> ov.Model:
+    xml, weights = (entity.get_data(folder + name) for name in IR_FILES)
+    return CORE.read_model(xml, weights)
+
+
+def save_model(model: ov.Model, folder: Path) -> int:
+    """Returns the size of the files."""
+    folder.mkdir(parents=True, exist_ok=True)
+    ov.save_model(model, folder / IR_FILES[0], compress_to_fp16=False)
+    return sum((folder / name).stat().st_size for name in IR_FILES)

@@ -1,0 +1,56 @@
+"""Running a model in OpenVINO on this CPU."""
+
+import os
+import platform
+from collections.abc import Iterable
+from importlib.metadata import version
+
+import numpy as np
+import openvino as ov
+
+from otx_opt.deploy.ir import CORE
+from otx_opt.entities.report import Layer
+
+_WEIGHTED_KERNELS = ("Convolution", "Deconvolution", "FullyConnected", "MatMul")
+
+
+class CompiledModel:
+    def __init__(self, model: ov.Model, objective: str = "latency") -> None:
+        # Without the precision hint, some CPUs silently run float layers in bf16 or f16.
+        config = {"PERFORMANCE_HINT": objective.upper(), "INFERENCE_PRECISION_HINT": "f32"}
+        self.compiled = CORE.compile_model(model, "CPU", config)
+        self.request = self.compiled.create_infer_request()
+
+    def __call__(self, batch: np.ndarray) -> np.ndarray:
+        return self.request.infer([batch], share_inputs=True)[0]
+
+    def run(self, batches: Iterable[np.ndarray]) -> np.ndarray:
+        return np.concatenate([self(batch) for batch in batches])
+
+    def layers(self) -> list[Layer]:
+        """The weighted layers, with the precision of the kernels that really run them."""
+        layers = []
+        for node in self.compiled.get_runtime_model().get_ordered_ops():
+            info = node.get_rt_info()
+            kind, precision = info["layerType"].astype(str), info["runtimePrecision"].astype(str)
+            if kind in _WEIGHTED_KERNELS:
+                name = layer_name(info["originalLayersNames"].astype(str).split(","))
+                layers.append(Layer(name=name, kind=kind, precision="INT8" if precision in ("u8", "i8") else "FP32"))
+        return layers
+
+
+def layer_name(node_names: list[str]) -> str:
+    """The PyTorch module behind some fused nodes, where the converter recorded one."""
+    named = [name for name in node_names if name.startswith("__module.")]
+    return named[0].removeprefix("__module.").split("/")[0] if named else node_names[0]
+
+
+def describe_machine() -> dict[str, str]:
+    threads = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return {
+        "cpu": CORE.get_property("CPU", "FULL_DEVICE_NAME").strip(),
+        "cpu_threads": str(threads),
+        "system": f"{platform.system()} {platform.machine()}",
+        "python": platform.python_version(),
+        **{package: version(package) for package in ("otx-opt", "openvino", "nncf", "torch")},
+    }

@@ -1,0 +1,90 @@
+"""How a raw image becomes a model's input."""
+
+import re
+from typing import Annotated, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from otx_opt.entities.schema import Options
+from otx_opt.errors import InputError
+
+
+def _parse_size(value: object) -> object:
+    if isinstance(value, int | str):
+        sides = re.split(r"\s*[xX,]\s*", str(value).strip())
+        return sides * 2 if len(sides) == 1 else sides
+    return value
+
+
+def _parse_channels(value: object) -> object:
+    if isinstance(value, str):
+        return value.replace(",", " ").split()
+    return [value] if isinstance(value, int | float) else value
+
+
+Side = Annotated[int, Field(ge=1, le=4096)]
+Size = Annotated[tuple[Side, Side], BeforeValidator(_parse_size)]
+Means = Annotated[tuple[float, ...], BeforeValidator(_parse_channels)]
+Scales = Annotated[tuple[Annotated[float, Field(gt=0)], ...], BeforeValidator(_parse_channels)]
+CropShare = Annotated[float, Field(gt=0, le=1)]
+Resize = Literal["crop", "stretch"]
+Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos"]
+
+
+class PreprocessingOverrides(Options):
+    """Each value that is set replaces the one in the model's own config."""
+
+    input_size: Size | None = None
+    """224, or height x width."""
+    mean: Means | None = None
+    """Subtracted from RGB values on a 0-1 scale."""
+    std: Scales | None = None
+    """Divides them afterwards."""
+    resize: Resize | None = None
+    """crop keeps the aspect ratio and cuts off the rest; stretch does not."""
+    crop_pct: CropShare | None = None
+    """The share of the resized image that the centre crop keeps."""
+    interpolation: Interpolation | None = None
+    """The resampling filter."""
+    channel_order: Literal["rgb", "bgr"] | None = None
+    """The order that the model reads."""
+
+
+class Preprocessing(Options):
+    """The defaults are the usual ones of ImageNet models."""
+
+    input_size: Size = (224, 224)
+    mean: Means = (0.485, 0.456, 0.406)
+    std: Scales = (0.229, 0.224, 0.225)
+    resize: Resize = "crop"
+    crop_pct: CropShare = 0.875
+    interpolation: Interpolation = "bilinear"
+    channel_order: Literal["rgb", "bgr"] = "rgb"
+    known: bool = True
+    """False for a model that was only ever given ready tensors: nobody told us how they were made."""
+
+    @model_validator(mode="after")
+    def _check_channels(self) -> Self:
+        if len(self.mean) != len(self.std) or len(self.mean) not in (1, 3):
+            raise ValueError("mean and std should both have 3 values, or both 1 for a grey-scale model")
+        return self
+
+    @property
+    def input_shape(self) -> tuple[int, int, int, int]:
+        return (1, len(self.mean), *self.input_size)
+
+    def require_known(self) -> None:
+        if not self.known:
+            raise InputError(
+                "This model was optimized on ready tensors, so it cannot prepare raw images. Give it such "
+                "tensors, or optimize it with preprocessing.mean and preprocessing.std set."
+            )
+
+    def overridden(self, overrides: PreprocessingOverrides) -> Self:
+        changes = overrides.model_dump(exclude_none=True)
+        for key in ("mean", "std"):
+            if len(changes.get(key, ())) == 1:
+                changes[key] *= len(self.mean)
+        if "mean" in changes:
+            changes["known"] = True
+        return self.parse(self.model_dump() | changes, "preprocessing.")

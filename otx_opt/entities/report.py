@@ -1,0 +1,130 @@
+"""What a job measured: the content of report.json. Scores and drops are points on a 0-100 scale."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+Interval = tuple[float, float]
+
+
+class Figures(BaseModel):
+    score: float
+    latency_ms: float
+    size_bytes: int
+
+
+class Layer(BaseModel):
+    """A weighted layer as the runtime executes it."""
+
+    name: str
+    kind: str
+    precision: str
+
+
+class Candidate(Figures):
+    name: str
+    parent: str | None = None
+    """The candidate that this one improves on; None if it comes straight from the job's model."""
+    technique: str
+    """What was done to the parent, in words."""
+    methods: list[str] = []
+    """Names of `OptimizationMethod`s that were really applied."""
+    precision: str = "FP32"
+    input_size: tuple[int, int]
+    weights: str
+    """The revision of float weights behind it. Candidates that differ only in quantization share one."""
+    details: dict[str, Any] = {}
+    drop: float = 0
+    drop_interval: Interval = (0, 0)
+    distance: float = 0
+    implied_drop: float = 0
+    expected_drop: float = 0
+    """The drop to expect on unseen images; see search/estimate.py."""
+    speedup: float = 1
+    speedup_interval: Interval = (1, 1)
+    within_budget: bool = False
+    on_front: bool = False
+    seconds: float = 0
+    """When it was judged, counted from the start of the job."""
+
+
+class ClassScore(BaseModel):
+    name: str
+    images: int
+    baseline: float
+    optimized: float
+
+
+class Inspection(BaseModel):
+    """The parts of a report that are too long to list for every candidate."""
+
+    classes: list[ClassScore] = []
+    layers: list[Layer] = []
+
+
+class HeldOutScore(BaseModel):
+    baseline: float
+    optimized: float
+    drop: float
+    drop_interval: Interval
+    repeat: bool
+    """An ancestor of this model was already scored on these images."""
+
+
+class DataSummary(BaseModel):
+    train: int
+    validation: int
+    test: int
+    duplicates_left_out: int
+    validation_set_aside: bool
+    classes_without_images: int
+
+
+class Report(BaseModel):
+    format_version: Literal[1] = 1
+    verdict: Literal["accepted", "not_met"]
+    reason: str
+    metric: str
+    budget: float
+    objective: str
+    latency_target_ms: float | None
+    preset: str
+    candidate: str | None
+    """The chosen candidate or, under `not_met`, the nearest. The next five fields describe it."""
+    drop: float | None
+    drop_interval: Interval | None
+    expected_drop: float | None
+    speedup: float | None
+    optimized: Figures | None
+    baseline: Figures
+    test: HeldOutScore | None = None
+    candidates: list[Candidate]
+    inspection: Inspection = Inspection()
+    data: DataSummary
+    notes: list[str]
+    seconds: float
+    environment: dict[str, str]
+
+    def lineage(self) -> list[Candidate]:
+        """The steps from the original to `candidate`, in order."""
+        by_name = {candidate.name: candidate for candidate in self.candidates}
+        steps: list[Candidate] = []
+        name = self.candidate
+        while name in by_name:
+            steps.insert(0, by_name[name])
+            name = steps[0].parent
+        return steps
+
+
+def figures_of(candidate: Candidate | None) -> dict[str, Any]:
+    """The fields of a `Report` that describe one candidate."""
+    if candidate is None:
+        return dict.fromkeys(("candidate", "drop", "drop_interval", "expected_drop", "speedup", "optimized"))
+    return {
+        "candidate": candidate.name,
+        "drop": candidate.drop,
+        "drop_interval": candidate.drop_interval,
+        "expected_drop": candidate.expected_drop,
+        "speedup": candidate.speedup,
+        "optimized": Figures(**candidate.model_dump()),
+    }

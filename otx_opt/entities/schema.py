@@ -1,0 +1,60 @@
+"""The base of every schema of options, and validation that reports all problems at once."""
+
+import difflib
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic_core import ErrorDetails
+
+from otx_opt.errors import InputError, some_of
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", validate_assignment=True, use_attribute_docstrings=True, allow_inf_nan=False
+    )
+
+    @classmethod
+    def parse(cls, values: object, prefix: str = "") -> Self:
+        """Validates plain data. `prefix` is the dotted place of these options, for messages."""
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            raise InputError("\n".join(cls._explain(problem, prefix) for problem in error.errors())) from error
+
+    @classmethod
+    def dotted_keys(cls) -> Iterator[str]:
+        for name, field in cls.model_fields.items():
+            yield name
+            if isinstance(field.annotation, type) and issubclass(field.annotation, Options):
+                yield from (f"{name}.{key}" for key in field.annotation.dotted_keys())
+
+    @classmethod
+    def _explain(cls, problem: ErrorDetails, prefix: str) -> str:
+        key = ".".join(str(part) for part in problem["loc"])
+        if problem["type"] == "missing":
+            return f"{prefix}{key} is required."
+        if problem["type"] != "extra_forbidden":
+            reason = problem["msg"].removeprefix("Value error, ")
+            return f"{(prefix + key).rstrip('.')}: {reason}, but it is {str(problem['input'])[:80]!r}."
+        keys = list(cls.dotted_keys())
+        group, _, leaf = key.rpartition(".")
+        in_other_group = [known for known in keys if known.rpartition(".")[2] == leaf]
+        nearest = in_other_group or difflib.get_close_matches(key, keys, n=1, cutoff=0.5)
+        siblings = [known.rpartition(".")[2] for known in keys if known.rpartition(".")[0] == group]
+        hint = f" Did you mean '{prefix}{nearest[0]}'?" if nearest else ""
+        valid = f" Valid here: {some_of(siblings, 12)}." if siblings else ""
+        return f"Unknown key '{prefix}{key}'.{hint}{valid}"
+
+
+def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """`base` with `changes` laid over it. Mappings merge by key, and `a.b` is short for `a: {b: ...}`."""
+    result = dict(base)
+    for dotted, change in changes.items():
+        key, _, rest = str(dotted).partition(".")
+        value = {rest: change} if rest else change
+        if isinstance(value, Mapping):
+            value = merged(result[key] if isinstance(result.get(key), Mapping) else {}, value)
+        result[key] = value
+    return result

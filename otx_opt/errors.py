@@ -1,0 +1,67 @@
+"""Everything that otx-opt raises, with the exit status that the CLI gives it.
+
+OtxOptError
+├── InputError     2    the request cannot work as it stands
+├── BudgetNotMet   3    no model is both within the budget and faster
+├── JobCancelled   130
+└── JobFailed      1    the request looked right, and the work went wrong
+"""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from otx_opt.entities.report import Report
+
+
+class OtxOptError(Exception):
+    exit_status = 1
+
+
+class InputError(OtxOptError):
+    exit_status = 2
+
+
+class BudgetNotMet(OtxOptError):
+    """`report` is None only when time ran out before the original model was scored."""
+
+    exit_status = 3
+
+    def __init__(self, message: str, report: Report | None = None) -> None:
+        super().__init__(message)
+        self.report = report
+
+
+class JobCancelled(OtxOptError):
+    exit_status = 130
+
+
+class JobFailed(OtxOptError):
+    pass
+
+
+def some_of(names: Iterable[object], limit: int = 8) -> str:
+    """The first few of a list that may be long, for a message."""
+    texts = [str(name) for name in names]
+    rest = f" and {len(texts) - limit} more" if len(texts) > limit else ""
+    return ", ".join(texts[:limit]) + rest
+
+
+def unknown_name(kind: str, name: str, valid: Iterable[str]) -> str:
+    """A message for a misspelt name, with the nearest valid one."""
+    names = sorted(valid)
+    nearest = difflib.get_close_matches(name, names, n=1, cutoff=0.5)
+    hint = f" Did you mean '{nearest[0]}'?" if nearest else ""
+    listing = f" Valid: {some_of(names, 12)}." if len(names) <= 12 or not nearest else ""
+    return f"Unknown {kind} '{name}'.{hint}{listing}"
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of a library's error, which may run to pages."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    # OpenVINO opens its messages with the source lines that they passed through.
+    lines = [line for line in lines if not line.startswith(("Exception from ", "Check '"))] or lines
+    return lines[0][:300] if lines else type(error).__name__

@@ -1,0 +1,83 @@
+"""Reading users' text files, and writing so that a kill leaves all or nothing."""
+
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from otx_opt.errors import InputError, first_line
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+
+
+class _PlainLoader(yaml.SafeLoader):
+    """Reads `1e-4` as a number, and refuses a repeated key, of which YAML would silently keep the last."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        keys = [key.value for key, _ in node.value]
+        for position, (key, _) in enumerate(node.value):
+            if key.value in keys[:position]:
+                raise yaml.MarkedYAMLError(problem=f"'{key.value}' is given twice", problem_mark=key.start_mark)
+        return super().construct_mapping(node, deep)
+
+
+_PlainLoader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), list("-+0123456789")
+)
+
+
+def parse_yaml(text: str, source: str) -> Any:
+    try:
+        return yaml.load(text, _PlainLoader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{source}{line} is not valid YAML: {error.problem}.") from error
+    except yaml.YAMLError as error:
+        raise InputError(f"{source} is not valid YAML: {first_line(error)}.") from error
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    content = parse_yaml(read_text(path), str(path))
+    if not isinstance(content, dict | None):
+        raise InputError(f"{path} must hold a mapping (`key: value` lines), not a {type(content).__name__}.")
+    return content or {}
+
+
+@contextmanager
+def atomic_path(destination: Path) -> Iterator[Path]:
+    """Yields a path to write a file or folder at. It becomes `destination` only if the block succeeds."""
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    staging = Path(tempfile.mkdtemp(prefix=f".{destination.name}.", suffix=".tmp", dir=destination.parent))
+    try:
+        yield staging / "incomplete"
+        (staging / "incomplete").replace(destination)
+    finally:
+        shutil.rmtree(staging)
+
+
+def check_new_folder(folder: Path) -> None:
+    """Refuses a result folder that `atomic_path` could not fill, or that holds anything."""
+    if folder.is_dir() and any(folder.iterdir()):
+        held = "a model" if (folder / "model.json").exists() else "files"
+        raise InputError(f"{folder} already holds {held}. Name a new or empty folder, or delete this one.")
+    if folder.is_file():
+        raise InputError(f"{folder} is a file. Name a new or empty folder.")
+    folder = folder.resolve()
+    if folder.is_mount() or folder == Path.cwd():
+        raise InputError(f"The result replaces {folder} in one step, which it cannot do there. Name a subfolder.")
+    parent = next(path for path in folder.parents if path.exists())
+    if not parent.is_dir() or not os.access(parent, os.W_OK):
+        raise InputError(f"Cannot create {folder}: {parent} is not a folder that you may write to.")

@@ -1,0 +1,1 @@
+"""One module or folder per technique. Their options import without torch."""

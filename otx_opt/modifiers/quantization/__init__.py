@@ -1,0 +1,61 @@
+"""INT8 quantization, from the cheapest step to the dearest."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, ClassVar
+
+from pydantic import Field, PositiveInt
+
+from otx_opt.modifiers.base import Modifier
+from otx_opt.modifiers.quantization.settings import QuantizationSettings
+
+if TYPE_CHECKING:
+    from otx_opt.runner.runner import Hook
+    from otx_opt.search.job import Job
+
+
+class Quantize(Modifier, QuantizationSettings):
+    """NNCF's post-training quantization."""
+
+    def apply(self, job: Job) -> None:
+        from otx_opt.modifiers.quantization.post_training import judge_first
+
+        judge_first(job, QuantizationSettings(**self.model_dump()))
+
+
+class TuneQuantization(Modifier):
+    """Tries changes of settings in turn, keeps those that help, and stops once the budget holds."""
+
+    trials: dict[str, QuantizationSettings] = Field(default_factory=dict)
+    """Each is laid over the best settings so far."""
+
+    def apply(self, job: Job) -> None:
+        from otx_opt.modifiers.quantization.post_training import tune
+
+        tune(job, self.trials)
+
+
+class KeepFloatLayers(Modifier):
+    """Puts the most harmful layers back in float, more of them until the budget holds."""
+
+    counts: list[PositiveInt] = Field(default=[1, 2, 3, 5, 8, 12, 20, 32])
+    ranking_images: PositiveInt = 16
+
+    def apply(self, job: Job) -> None:
+        from otx_opt.modifiers.quantization.float_layers import keep_float_layers
+
+        keep_float_layers(job, self.counts, self.ranking_images)
+
+
+class QuantizationAwareTraining(Modifier):
+    """Trains with NNCF's quantizers in place, judges each epoch, and exits once the budget holds."""
+
+    needs_torch_model: ClassVar[bool] = True
+
+    batch_norm_images: int = Field(256, ge=0)
+    """Training images to adapt batch-norm statistics on."""
+
+    def hooks(self) -> list[Hook]:
+        from otx_opt.modifiers.quantization.aware_training import AwareTrainingHook
+
+        return [AwareTrainingHook(self.batch_norm_images)]

@@ -1,0 +1,128 @@
+"""NNCF's post-training quantization of the exported model, and the search among its settings."""
+
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import nncf
+import numpy as np
+import openvino as ov
+from nncf.quantization.range_estimator import RangeEstimatorParameters, RangeEstimatorParametersSet
+
+from otx_opt.entities.report import Candidate
+from otx_opt.modifiers.quantization.channel_ranges import with_channel_ranges
+from otx_opt.modifiers.quantization.settings import QuantizationSettings
+from otx_opt.network.network import Network
+from otx_opt.quiet import errors_only
+from otx_opt.search.gate import Proposal
+from otx_opt.search.job import Job
+
+# Accurate bias correction cannot be interrupted, and takes up to this many times as long as the fast kind.
+_ACCURATE_BIAS_COST = 8
+
+
+class Calibration:
+    """NNCF reads its data several times. This streams it anew each time, checking the clock as it goes."""
+
+    def __init__(self, job: Job, network: Network, count: int) -> None:
+        self._job, self._preprocessing = job, network.preprocessing
+        self._count = min(count, len(job.splits.train))
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        return self._job.training_inputs(self._count, self._preprocessing, "Calibrating")
+
+
+def is_transformer(graph: ov.Model) -> bool:
+    """Whether there is attention: a fused operation, or a softmax that weighs a matrix product."""
+    return any(
+        node.get_type_name() == "ScaledDotProductAttention"
+        or (node.get_type_name() == "MatMul" and node.input_value(0).node.get_type_name() == "Softmax")
+        for node in graph.get_ops()
+    )
+
+
+def nncf_arguments(settings: QuantizationSettings, transformer: bool) -> dict[str, Any]:
+    estimator = getattr(RangeEstimatorParametersSet, settings.range_estimator.upper(), RangeEstimatorParameters())
+    return {
+        "preset": nncf.QuantizationPreset.MIXED if settings.asymmetric_activations else None,
+        "model_type": nncf.ModelType.TRANSFORMER if transformer else None,
+        "fast_bias_correction": settings.bias_correction != "accurate",
+        "advanced_parameters": nncf.AdvancedQuantizationParameters(
+            overflow_fix=nncf.OverflowFix(settings.overflow_fix),
+            disable_bias_correction=settings.bias_correction == "none",
+            activations_range_estimator_params=estimator,
+            smooth_quant_alphas=nncf.AdvancedSmoothQuantParameters(matmul=settings.smooth_quant_alpha),
+        ),
+    }
+
+
+def quantize(job: Job, network: Network, settings: QuantizationSettings, images: int | None = None) -> ov.Model:
+    graph = network.export()
+    calibration = Calibration(job, network, images or job.options.pot_parameters.stat_subset_size)
+    with errors_only("nncf"):
+        quantized = nncf.quantize(
+            graph,
+            nncf.Dataset(calibration),
+            subset_size=len(calibration),
+            **nncf_arguments(settings, is_transformer(graph)),
+        )
+    return with_channel_ranges(quantized, graph, calibration) if settings.channel_ranges else quantized
+
+
+def judge_quantized(
+    job: Job, name: str, settings: QuantizationSettings, technique: str, parent: str | None = None
+) -> Candidate:
+    def propose() -> Proposal:
+        started = time.monotonic()
+        graph = quantize(job, job.network, settings)
+        details = {"quantization": settings.model_dump(), "calibration_seconds": time.monotonic() - started}
+        return Proposal(graph, job.network, technique, parent, details)
+
+    return job.gate.judge(name, propose)
+
+
+def judge_first(job: Job, settings: QuantizationSettings) -> Candidate:
+    if job.options.pot_parameters.preset == "Mixed":
+        settings = settings.model_copy(update={"asymmetric_activations": True})
+    smoothed = " with SmoothQuant" if is_transformer(job.network.export()) else ""
+    return judge_quantized(job, "int8", settings, f"post-training INT8{smoothed}")
+
+
+def best_settings(job: Job) -> tuple[Candidate | None, QuantizationSettings]:
+    """The candidate nearest the original among those that differ only in settings."""
+    tried = [
+        each for each in job.gate.standings if "quantization" in each.details and each.weights == job.network.revision
+    ]
+    best = min(tried, key=lambda each: each.distance, default=None)
+    return best, QuantizationSettings(**(best.details["quantization"] if best else {}))
+
+
+def tune(job: Job, trials: Mapping[str, QuantizationSettings]) -> None:
+    transformer = is_transformer(job.network.export())
+    # These change nothing for the kind of model at hand.
+    moot = {"asymmetric_activations"} if transformer else {"smooth_quant_alpha"}
+    for position, (name, trial) in enumerate(trials.items()):
+        best, settings = best_settings(job)
+        changes = {
+            key: value
+            for key, value in trial.model_dump(exclude_unset=True, exclude=moot).items()
+            if value != getattr(settings, key)
+        }
+        if not changes:
+            continue
+        cost = best.details["calibration_seconds"] if best else 0
+        if changes.get("bias_correction") == "accurate":
+            cost *= _ACCURATE_BIAS_COST
+        if cost + job.gate.judging_seconds > job.control.remaining:
+            job.control.note(f"There was no time to try the quantization setting '{name}'.")
+            continue
+        technique = ", ".join(
+            key.replace("_", " ") + ("" if value is True else f": {value}") for key, value in changes.items()
+        )
+        judge_quantized(job, f"int8-{name}", settings.model_copy(update=changes), technique, best and best.name)
+        job.control.stage_progress((position + 1) / len(trials))
+        if not job.gate.standings.needs_accuracy():
+            return

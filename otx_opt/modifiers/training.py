@@ -1,0 +1,52 @@
+"""Modifiers that shape a training stage."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from pydantic import Field
+
+from otx_opt.modifiers.base import Modifier
+
+if TYPE_CHECKING:
+    from otx_opt.runner.runner import Hook
+
+
+class LearningRate(Modifier):
+    """A linear warm-up, then a cosine down to zero."""
+
+    peak: float = Field(1e-4, gt=0, le=1)
+    warmup: float = Field(0.05, ge=0, lt=1)
+    """As a share of the run."""
+    weight_decay: float = Field(0, ge=0)
+
+    def hooks(self) -> list[Hook]:
+        from otx_opt.modifiers.training_hooks import LearningRateHook
+
+        return [LearningRateHook(self)]
+
+
+class Distil(Modifier):
+    """Trains towards the original model's outputs."""
+
+    hardness: float = Field(1, ge=0, le=1)
+    """The teacher's share of the loss. Labels get the rest."""
+    temperature: float = Field(2, gt=0)
+    smallest_crop: float = Field(0.35, gt=0, le=1)
+    """As a share of the image's area. The teacher sees the same crop, so it can be bold."""
+    crops_per_image: int | None = Field(None, ge=1)
+    """Reuse this many crops of each image, with the teacher's outputs for them. None never repeats one."""
+
+    def hooks(self) -> list[Hook]:
+        from otx_opt.modifiers.training_hooks import DistilHook
+
+        return [DistilHook(self)]
+
+
+class KeepBest(Modifier):
+    """Ends the stage with the weights of the epoch that scored best on validation images."""
+
+    def hooks(self) -> list[Hook]:
+        from otx_opt.modifiers.training_hooks import KeepBestHook
+
+        return [KeepBestHook()]

@@ -1,0 +1,64 @@
+"""The work behind the modifiers in training.py."""
+
+from __future__ import annotations
+
+import copy
+import logging
+import math
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+
+from otx_opt.runner.hooks import record_epoch
+from otx_opt.runner.runner import Augmentation, Batch, Hook, Runner
+
+if TYPE_CHECKING:
+    from otx_opt.modifiers.training import Distil, LearningRate
+
+logger = logging.getLogger("otx_opt")
+
+
+class LearningRateHook(Hook):
+    def __init__(self, options: LearningRate) -> None:
+        self._options = options
+
+    def before_step(self, runner: Runner) -> None:
+        peak = runner.job.options.learning_parameters.learning_rate or self._options.peak
+        warmup, position = self._options.warmup, runner.position
+        if position < warmup:
+            factor = min(1, (position + 1 / runner.total_steps) / warmup)
+        else:
+            factor = (1 + math.cos(math.pi * (position - warmup) / (1 - warmup))) / 2
+        for group in runner.optimizer.param_groups:
+            group["lr"], group["weight_decay"] = peak * factor, self._options.weight_decay
+
+
+class DistilHook(Hook):
+    def __init__(self, options: Distil) -> None:
+        self._options = options
+
+    def on_start(self, runner: Runner) -> None:
+        # A mirrored image may have another label, but the teacher's answer for it is always right.
+        flip = runner.augmentation.flip or self._options.hardness == 1
+        runner.augmentation = Augmentation(self._options.smallest_crop, flip, self._options.crops_per_image)
+
+    def loss(self, runner: Runner, batch: Batch, outputs: torch.Tensor, loss: torch.Tensor) -> torch.Tensor:
+        taught = torch.from_numpy(runner.job.teacher.outputs(batch.views))
+        distilled = runner.job.problem.distillation_loss(outputs, taught, self._options.temperature)
+        return (1 - self._options.hardness) * loss + self._options.hardness * distilled
+
+
+class KeepBestHook(Hook):
+    def on_epoch_end(self, runner: Runner) -> None:
+        job, items = runner.job, runner.job.splits.validation
+        inputs = job.control.track("Validating", job.loader.inputs(items, job.network.preprocessing), len(items))
+        outputs = np.concatenate([job.network.run(batch) for batch in inputs])
+        score = job.problem.metric.score(outputs, [item.target for item in items])
+        logger.info("Epoch %d: %s %.2f", runner.epoch, job.problem.metric.name, score)
+        if record_epoch(runner, score):
+            runner.memory["best_weights"] = copy.deepcopy(runner.module.state_dict())
+
+    def on_end(self, runner: Runner) -> None:
+        if "best_weights" in runner.memory:
+            runner.module.load_state_dict(runner.memory["best_weights"])

@@ -1,0 +1,95 @@
+"""The float model that a job works on."""
+
+import copy
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import numpy as np
+import openvino as ov
+import torch
+from torch import nn
+
+from otx_opt.entities.labels import LabelSchemaEntity
+from otx_opt.entities.preprocessing import Preprocessing
+from otx_opt.errors import InputError, first_line
+from otx_opt.network.edits import Edits
+
+
+@dataclass
+class Network:
+    module: nn.Module | None
+    """Maps a batch of images to one tensor. None for a model that came as an ONNX or IR file."""
+    preprocessing: Preprocessing
+    architecture: dict[str, Any] = field(default_factory=dict)
+    """Plain data from which the task rebuilds the module."""
+    label_schema: LabelSchemaEntity | None = None
+    """The classes that the model's own config names."""
+    graph: ov.Model | None = None
+    """The exported model; `export` fills it for a module."""
+    has_own_preprocessing: bool = True
+    """False if `preprocessing` is only a default."""
+    notes: list[str] = field(default_factory=list)
+    edits: Edits = field(default_factory=Edits)
+    methods: list[str] = field(default_factory=list)
+    """Names of the `OptimizationMethod`s that made it from the original."""
+    revision: str = "start"
+    """Names these weights within a job."""
+
+    @property
+    def torch_module(self) -> nn.Module:
+        if self.module is None:
+            raise InputError("This step needs a PyTorch model, and the job's model is an ONNX or IR file.")
+        return self.module
+
+    def revised(self, revision: str, **changes: Any) -> Self:
+        """The same network under a new name, because its weights have changed or are about to."""
+        return replace(self, revision=revision, graph=None, **changes)
+
+    def cloned(self, revision: str, **changes: Any) -> Self:
+        own = {"module": copy.deepcopy(self.module), "edits": self.edits.model_copy(deep=True)}
+        return self.revised(revision, **(own | changes))
+
+    def example_input(self, batch_size: int = 1) -> torch.Tensor:
+        shape = (batch_size, *self.preprocessing.input_shape[1:])
+        return torch.randn(shape, generator=torch.Generator().manual_seed(0))
+
+    def output_shape(self) -> tuple[int, ...]:
+        if self.module is None:
+            return tuple(self.export().output(0).shape)
+        try:
+            return tuple(self.run(self.example_input().numpy()).shape)
+        except Exception as error:
+            raise InputError(
+                f"The model fails on an input of shape {self.preprocessing.input_shape}: {first_line(error)}. "
+                "Set preprocessing.input_size to the size that it was trained at."
+            ) from error
+
+    def run(self, batch: np.ndarray) -> np.ndarray:
+        with torch.no_grad():
+            return self.torch_module.eval()(torch.from_numpy(batch)).numpy()
+
+    def export(self) -> ov.Model:
+        """The model for one image at a time. Callers that change it take a clone."""
+        if self.graph is None:
+            self.graph = _convert(self.torch_module.eval(), self.example_input())
+        if self.graph.input(0).partial_shape != ov.PartialShape(self.preprocessing.input_shape):
+            try:
+                self.graph.reshape(self.preprocessing.input_shape)
+            except RuntimeError as error:
+                raise InputError(
+                    f"The model's input is {self.graph.input(0).partial_shape} and cannot be made "
+                    f"{self.preprocessing.input_shape}: {first_line(error)}"
+                ) from error
+        return self.graph
+
+
+def _convert(module: nn.Module, example: torch.Tensor) -> ov.Model:
+    try:
+        with torch.no_grad():
+            # Traced here rather than by OpenVINO, which would trace twice more to check.
+            traced = torch.jit.trace(module, example, check_trace=False)
+            graph = ov.convert_model(traced, example_input=example, input=list(example.shape))
+    except Exception as error:
+        raise InputError(f"The model cannot be exported to OpenVINO: {first_line(error)}") from error
+    graph.input(0).tensor.set_names({"image"})
+    return graph

@@ -1,0 +1,72 @@
+"""A network as the `model` entry of weights.pth: tensors and plain data only."""
+
+import io
+import json
+from typing import Any
+
+import torch
+from torch import nn
+
+from otx_opt.deploy.ir import Description, entity_model
+from otx_opt.entities.model import ModelEntity, OptimizationMethod
+from otx_opt.errors import InputError
+from otx_opt.network.edits import Edits
+from otx_opt.network.network import Network
+from otx_opt.network.weights import load_weights
+from otx_opt.problem import Problem
+
+BASELINE_FOLDER = "baseline/"
+_QUANTIZERS = "__nncf_hooks"
+
+
+def network_state(network: Network) -> dict[str, Any]:
+    if network.module is None:
+        return {}
+    tensors = {key: tensor.contiguous() for key, tensor in network.module.state_dict().items()}
+    state: dict[str, Any] = {
+        "architecture": network.architecture,
+        "edits": network.edits.model_dump(mode="json"),
+        "state_dict": {key: tensor for key, tensor in tensors.items() if not key.startswith(_QUANTIZERS)},
+    }
+    if hasattr(network.module, _QUANTIZERS):
+        import nncf.torch
+
+        # As text, because NNCF's config holds enums that `weights_only=True` refuses.
+        state["nncf_config"] = json.dumps(nncf.torch.get_config(network.module))
+        state["quantizers"] = {key: tensor for key, tensor in tensors.items() if key.startswith(_QUANTIZERS)}
+    return state
+
+
+def stored_state(entity: ModelEntity) -> dict[str, Any]:
+    return torch.load(io.BytesIO(entity.get_data("weights.pth")), weights_only=True)["model"]
+
+
+def restore_module(
+    state: dict[str, Any], problem: Problem, own_model: str | nn.Module | None, *, quantizers: bool
+) -> nn.Module:
+    if not state:
+        raise InputError("This entity was made from an ONNX or IR file, so it holds no PyTorch model.")
+    module = problem.rebuild_module(state["architecture"], own_model)
+    Edits(**state["edits"]).replay(module, state["state_dict"])
+    load_weights(module, state["state_dict"], "weights.pth")
+    if quantizers and "nncf_config" in state:
+        import nncf.torch
+
+        module = nncf.torch.load_from_config(module, json.loads(state["nncf_config"]))
+        module.load_state_dict(state["state_dict"] | state["quantizers"])
+    return module.eval()
+
+
+def restore_network(entity: ModelEntity, problem: Problem, own_model: str | nn.Module | None) -> Network:
+    """The float model behind an entity, to optimize or train further."""
+    description = Description.read(entity_model(entity))
+    network = Network(None, description.preprocessing, label_schema=entity.configuration.label_schema)
+    network.methods = [
+        method.name for method in entity.optimization_methods if method != OptimizationMethod.QUANTIZATION
+    ]
+    if state := stored_state(entity):
+        network.module = restore_module(state, problem, own_model, quantizers=False)
+        network.architecture, network.edits = state["architecture"], Edits(**state["edits"])
+    else:
+        network.graph = entity_model(entity, BASELINE_FOLDER)
+    return network

@@ -1,0 +1,30 @@
+"""Tasks and modifiers are found through entry points. Listing them imports none."""
+
+from importlib.metadata import entry_points
+from typing import Any
+
+from otx_opt.errors import InputError, first_line, unknown_name
+
+
+class Registry:
+    def __init__(self, kind: str, group: str) -> None:
+        self._kind = kind
+        self._group = group
+
+    def names(self) -> list[str]:
+        return sorted(entry_points(group=self._group).names)
+
+    def load(self, name: str) -> Any:
+        found = entry_points(group=self._group)
+        if name not in found.names:
+            raise InputError(unknown_name(self._kind, name, found.names))
+        try:
+            return found[name].load()
+        except Exception as error:
+            raise InputError(
+                f"The {self._kind} '{name}' ({found[name].value}) failed to import: {first_line(error)}"
+            ) from error
+
+
+TASKS = Registry("task", "otx_opt.tasks")
+MODIFIERS = Registry("modifier", "otx_opt.modifiers")

@@ -1,0 +1,1 @@
+"""Recipes, the presets that ship as recipes, and their execution."""

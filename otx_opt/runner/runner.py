@@ -1,0 +1,155 @@
+"""The only training loop. Everything else attaches to it as a hook."""
+
+import math
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from otx_opt.data.loader import View
+from otx_opt.errors import InputError, JobFailed
+from otx_opt.search.job import Job
+
+
+@dataclass
+class Batch:
+    images: torch.Tensor
+    views: list[View]
+
+
+@dataclass
+class Augmentation:
+    smallest_area: float = 0.6
+    flip: bool = False
+    rounds: int | None = None
+    """If set, the same crops come again after this many epochs, so that a teacher's outputs can be reused."""
+
+
+class Hook:
+    def on_start(self, runner: "Runner") -> None:
+        """Called before any checkpoint is loaded and before the optimizer exists."""
+
+    def on_ready(self, runner: "Runner") -> None:
+        """Called before the first step, also of a resumed run."""
+
+    def before_step(self, runner: "Runner") -> None: ...
+
+    def loss(self, runner: "Runner", batch: Batch, outputs: torch.Tensor, loss: torch.Tensor) -> torch.Tensor:
+        return loss
+
+    def after_step(self, runner: "Runner") -> None: ...
+
+    def on_epoch_end(self, runner: "Runner") -> None:
+        """Also called when time cuts the last epoch short."""
+
+    def on_end(self, runner: "Runner") -> None: ...
+
+
+class Runner:
+    """Trains `job.network` until its epochs or its seconds run out, or a hook sets `should_stop`."""
+
+    def __init__(self, job: Job, name: str, hooks: Sequence[Hook], epochs: int) -> None:
+        if len(job.splits.train) < 2:
+            raise InputError("Training needs at least two training images.")
+        self.job = job
+        self.name = name
+        self.hooks = hooks
+        self.batch_size = job.options.learning_parameters.batch_size
+        self.augmentation = Augmentation(flip=job.options.learning_parameters.horizontal_flip)
+        # Batch norm cannot train on one sample, so a last batch of one is dropped.
+        self.steps_per_epoch = math.ceil((len(job.splits.train) - 1) / self.batch_size)
+        self.total_steps = epochs * self.steps_per_epoch
+        self.seconds_allowed = math.inf
+        self.frozen_batch_norm = False
+        self.should_stop = False
+        self.step = 0
+        self.seconds_used = 0.0
+        self.memory: dict[str, Any] = {}
+        """Where hooks keep what must survive a resume: tensors and plain data."""
+
+    @property
+    def module(self) -> nn.Module:
+        return self.job.network.torch_module
+
+    @property
+    def epoch(self) -> int:
+        """Epochs begun so far."""
+        return math.ceil(self.step / self.steps_per_epoch)
+
+    @property
+    def position(self) -> float:
+        """0-1 through the run, by steps or by time, whichever ends it first."""
+        return min(1.0, max(self.step / self.total_steps, self.seconds_used / self.seconds_allowed))
+
+    def run(self) -> None:
+        for hook in self.hooks:
+            hook.on_start(self)
+        self.module.float().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        trainable = [parameter for parameter in self.module.parameters() if parameter.requires_grad]
+        self.optimizer = torch.optim.AdamW(trainable, lr=1e-4, weight_decay=0, fused=True)
+        for hook in self.hooks:
+            hook.on_ready(self)
+        left = self.job.control.remaining - 2 * self.job.gate.judging_seconds
+        self.seconds_allowed = min(self.seconds_allowed, self.seconds_used + max(left, 1e-3))
+        while self.position < 1 and not self.should_stop:
+            self._train_epoch()
+        self.module.eval()
+        for hook in self.hooks:
+            hook.on_end(self)
+
+    def batches(self, epoch: int, first_step: int = 0) -> Iterator[Batch]:
+        """An epoch's batches depend on nothing but the seed and the epoch, so a resumed run sees the same."""
+        items, seed, augmentation = self.job.splits.train, self.job.options.job.seed, self.augmentation
+        order = np.random.default_rng([seed, epoch]).permutation(len(items)).tolist()
+        crops = epoch % augmentation.rounds if augmentation.rounds else epoch
+        for step in range(first_step, self.steps_per_epoch):
+            views = [
+                View(items[index], (seed, crops, index), augmentation.smallest_area, augmentation.flip)
+                for index in order[step * self.batch_size : (step + 1) * self.batch_size]
+            ]
+            images = torch.from_numpy(np.stack([view.render(self.job.network.preprocessing) for view in views]))
+            yield Batch(images.contiguous(memory_format=torch.channels_last), views)
+
+    def _train_epoch(self) -> None:
+        self.module.train()
+        for layer in self.module.modules():
+            if self.frozen_batch_norm and isinstance(layer, nn.modules.batchnorm._BatchNorm):
+                layer.eval()
+        started = time.monotonic() - self.seconds_used
+        epoch, first_step = divmod(self.step, self.steps_per_epoch)
+        for done, batch in enumerate(self.batches(epoch, first_step), first_step):
+            self.job.control.step(f"Training {self.name}, epoch {epoch + 1}", done, self.steps_per_epoch)
+            self._train_step(batch)
+            self.seconds_used = time.monotonic() - started
+            for hook in self.hooks:
+                hook.after_step(self)
+            if self.position >= 1 or self.should_stop:
+                break
+        self.module.eval()
+        for hook in self.hooks:
+            hook.on_epoch_end(self)
+        self.seconds_used = time.monotonic() - started
+
+    def _train_step(self, batch: Batch) -> None:
+        for hook in self.hooks:
+            hook.before_step(self)
+        torch.manual_seed(self.job.options.job.seed * 1_000_003 + self.step)
+        # Half precision stays off even inside a caller's autocast: its rounding would swamp the quantizers'.
+        with torch.autocast("cpu", enabled=False):
+            outputs = self.module(batch.images)
+            loss = self.job.problem.loss(outputs, [view.item.target for view in batch.views])
+            for hook in self.hooks:
+                loss = hook.loss(self, batch, outputs, loss)
+        if not torch.isfinite(loss):
+            raise JobFailed(
+                f"The loss became {loss.item()} at step {self.step + 1} of {self.name}. "
+                "Lower learning_parameters.learning_rate."
+            )
+        self.optimizer.zero_grad()
+        loss.backward()
+        self.optimizer.step()
+        self.step += 1

@@ -1,0 +1,132 @@
+"""Ends a job: times the finalists again, chooses, scores the test split and writes the report."""
+
+import math
+from collections.abc import Collection
+
+from otx_opt.deploy.runtime import describe_machine
+from otx_opt.entities.report import Candidate, DataSummary, HeldOutScore, Inspection, Report, figures_of
+from otx_opt.search.job import Job
+from otx_opt.search.standings import Goal
+
+_FINALISTS = 3
+_FINAL_TIMING_SECONDS = 3.0
+
+
+def seconds_to_conclude(job: Job) -> float:
+    baseline = job.gate.baseline
+    per_image = baseline.latency_ms / 1000
+    timing = max(_timing_seconds(job), 25 * per_image)
+    compiling_and_writing = 1 + baseline.size_bytes / 25e6
+    return timing + compiling_and_writing + 2 * len(job.splits.test) * (per_image + 0.005)
+
+
+def conclude(job: Job, preset: str, *, out_of_time: bool, scored_test_sets: Collection[str]) -> Report:
+    standings, goal = job.gate.standings, job.gate.standings.goal
+    timing_seconds = _timing_seconds(job)
+    job.control.time_limit = math.inf
+    chosen = _choose(job, timing_seconds)
+    shown = chosen or standings.nearest()
+    test = _score_test_split(job, chosen, scored_test_sets) if chosen and job.splits.test else None
+    failed_test = test is not None and test.drop_interval[0] > goal.budget
+    for candidate in standings.front():
+        candidate.on_front = True
+
+    if out_of_time:
+        job.control.note("The time limit ended the search.")
+    if chosen and not failed_test:
+        reason = accepted_reason(chosen, goal)
+    elif test:
+        reason = f"On the test split the model loses {test.drop:.2f} points, clearly past the budget."
+    else:
+        reason = _miss_reason(shown, goal)
+
+    inspection = Inspection()
+    if shown:
+        stored = job.workspace.candidate_folder(shown.name) / "inspection.json"
+        inspection = Inspection.model_validate_json(stored.read_bytes())
+    return Report(
+        verdict="accepted" if chosen and not failed_test else "not_met",
+        reason=reason,
+        metric=job.problem.metric.name,
+        budget=goal.budget,
+        objective=goal.objective,
+        latency_target_ms=goal.latency_target_ms,
+        preset=preset,
+        **figures_of(shown),
+        baseline=job.gate.baseline,
+        test=test,
+        candidates=list(standings),
+        inspection=inspection,
+        data=DataSummary(
+            train=len(job.splits.train),
+            validation=len(job.splits.validation),
+            test=len(job.splits.test),
+            duplicates_left_out=job.splits.duplicates_left_out,
+            validation_set_aside=job.splits.validation_set_aside,
+            classes_without_images=classes_without_images(job),
+        ),
+        notes=job.control.notes,
+        seconds=job.control.elapsed,
+        environment=describe_machine(),
+    )
+
+
+def classes_without_images(job: Job) -> int:
+    targets = [item.target for item in job.splits.validation]
+    return len(job.label_schema.labels) - len(job.problem.metric.class_scores(job.gate.baseline_outputs, targets))
+
+
+def accepted_reason(chosen: Candidate, goal: Goal) -> str:
+    change = f"loses {chosen.drop:.2f}" if chosen.drop >= 0 else f"gains {-chosen.drop:.2f}"
+    reason = f"The model is {chosen.speedup:.2f}x faster and {change} points on validation images"
+    if goal.latency_target_ms:
+        return f"{reason}. It is the most accurate one that meets {goal.latency_target_ms:g} ms."
+    reason += f", within the budget of {goal.budget:g}."
+    if chosen.drop_interval[1] > goal.budget:
+        reason += (
+            f" There are too few of them to confirm that by labels alone (the drop may reach "
+            f"{chosen.drop_interval[1]:.2f}); its distance from the original points to {chosen.expected_drop:.2f}."
+        )
+    return reason
+
+
+def _timing_seconds(job: Job) -> float:
+    return min(_FINAL_TIMING_SECONDS, 0.03 * job.control.time_limit)
+
+
+def _choose(job: Job, seconds: float) -> Candidate | None:
+    """The best of many short timings is a lucky one, so finalists are timed afresh and together."""
+    gate, standings = job.gate, job.gate.standings
+    retimed: set[str] = set()
+    while (leaders := standings.qualifying()[:_FINALISTS]) and leaders[0].name not in retimed:
+        job.control.step("Timing the finalists")
+        baseline, *timings = gate.time([gate.graph_of(each.name) for each in leaders], seconds)
+        gate.baseline.latency_ms = baseline.latency_ms
+        for candidate, timing in zip(leaders, timings, strict=True):
+            candidate.speedup, candidate.speedup_interval = timing.speedup, timing.speedup_interval
+            retimed.add(candidate.name)
+        for candidate in standings:
+            candidate.latency_ms = baseline.latency_ms / candidate.speedup
+    return leaders[0] if leaders else None
+
+
+def _score_test_split(job: Job, chosen: Candidate, scored_test_sets: Collection[str]) -> HeldOutScore:
+    before, after, interval = job.gate.compare_on(chosen.name, job.splits.test)
+    repeat = job.splits.test_fingerprint in scored_test_sets
+    return HeldOutScore(baseline=before, optimized=after, drop=before - after, drop_interval=interval, repeat=repeat)
+
+
+def _miss_reason(nearest: Candidate | None, goal: Goal) -> str:
+    if nearest is None:
+        return "No candidate was finished. Allow more time."
+    if goal.fast_enough(nearest):
+        return (
+            f"No faster model keeps the budget of {goal.budget:g} points. The nearest, {nearest.name}, is "
+            f"{nearest.speedup:.2f}x faster with a drop of {nearest.drop:.2f} measured and "
+            f"{nearest.expected_drop:.2f} expected on unseen images."
+        )
+    wanted = f"meets {goal.latency_target_ms:g} ms" if goal.latency_target_ms else "is measurably faster"
+    return (
+        f"No candidate {wanted} on this CPU. The fastest, {nearest.name}, takes {nearest.latency_ms:.2f} ms "
+        f"({nearest.speedup:.2f}x the original's speed)."
+    )

@@ -1,0 +1,77 @@
+"""A running job's clock, cancellation, progress and notes."""
+
+import logging
+import math
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+from otx_opt.entities.environment import OptimizationParameters
+from otx_opt.errors import JobCancelled
+
+T = TypeVar("T")
+logger = logging.getLogger("otx_opt")
+
+
+class OutOfTime(Exception):
+    """Ends the search. The job then concludes with the candidates that it has."""
+
+
+class Control:
+    def __init__(
+        self, parameters: OptimizationParameters, time_limit: float | None, cancelled: threading.Event
+    ) -> None:
+        self._parameters = parameters
+        self._cancelled = cancelled
+        self._started = parameters.started_at or time.monotonic()
+        self._progress = -1.0
+        self.time_limit = time_limit or math.inf
+        self.reserve = 0.0
+        """Seconds kept back for concluding the job."""
+        self.span = (0.0, 100.0)
+        """The stretch of overall progress that the current stage fills."""
+        self.notes: list[str] = []
+
+    @property
+    def elapsed(self) -> float:
+        return time.monotonic() - self._started
+
+    @elapsed.setter
+    def elapsed(self, seconds: float) -> None:
+        self._started = time.monotonic() - seconds
+
+    @property
+    def remaining(self) -> float:
+        return self.time_limit - self.reserve - self.elapsed
+
+    def check(self, needed: float = 0) -> None:
+        """Raises if the job is cancelled, or has less than `needed` seconds left."""
+        if self._cancelled.is_set():
+            raise JobCancelled("The job was cancelled.")
+        if self.remaining < needed:
+            raise OutOfTime
+
+    def step(self, name: str, done: int = 0, total: int = 0) -> None:
+        self._parameters.update_step(name, done, total)
+        self.check()
+
+    def track(self, name: str, items: Iterable[T], total: int) -> Iterator[T]:
+        for done, item in enumerate(items):
+            self.step(name, done, total)
+            yield item
+
+    def progress(self, percent: float) -> None:
+        if percent > self._progress:
+            self._progress = percent
+            self._parameters.update_progress(percent)
+
+    def stage_progress(self, fraction: float) -> None:
+        start, end = self.span
+        self.progress(round(start + (end - start) * min(fraction, 1), 1))
+
+    def note(self, text: str) -> None:
+        """Something that the user should know, said now and again in the report."""
+        if text not in self.notes:
+            self.notes.append(text)
+            logger.warning(text)

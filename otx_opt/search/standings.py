@@ -1,0 +1,79 @@
+"""Which candidates qualify, and which of them is best."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from otx_opt.entities.report import Candidate
+from otx_opt.search.estimate import expected_drop
+
+# Two compilations of one model can differ by this much, however long they are timed.
+_LEAST_SPEEDUP = 1.02
+
+
+@dataclass(frozen=True)
+class Goal:
+    budget: float
+    objective: str = "latency"
+    latency_target_ms: float | None = None
+
+    def within_budget(self, candidate: Candidate) -> bool:
+        # The steady estimate chooses. Labels can only veto, so a lucky score promotes nothing.
+        return candidate.expected_drop <= self.budget and candidate.drop <= self.budget
+
+    def fast_enough(self, candidate: Candidate) -> bool:
+        faster = candidate.speedup >= _LEAST_SPEEDUP and candidate.speedup_interval[0] > 1
+        return faster and candidate.latency_ms <= (self.latency_target_ms or candidate.latency_ms)
+
+
+class Standings:
+    def __init__(self, goal: Goal, candidates: Iterable[Candidate] = ()) -> None:
+        self.goal = goal
+        self._candidates: dict[str, Candidate] = {}
+        for candidate in sorted(candidates, key=lambda each: each.seconds):
+            self.add(candidate)
+
+    def __iter__(self) -> Iterator[Candidate]:
+        return iter(self._candidates.values())
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._candidates
+
+    def __getitem__(self, name: str) -> Candidate:
+        return self._candidates[name]
+
+    def add(self, candidate: Candidate) -> None:
+        self._candidates[candidate.name] = candidate
+        # A candidate that was within the budget stays so, or more time could give a worse result.
+        for each in self:
+            if not each.within_budget:
+                each.expected_drop = self.expected_drop(each.distance)
+                each.within_budget = self.goal.within_budget(each)
+
+    def expected_drop(self, distance: float) -> float:
+        return expected_drop(distance, list(self))
+
+    def qualifying(self) -> list[Candidate]:
+        """Best first: the fastest or, under a latency target, the most accurate."""
+        found = [each for each in self if each.within_budget and self.goal.fast_enough(each)]
+        if self.goal.latency_target_ms:
+            return sorted(found, key=lambda each: each.distance)
+        return sorted(found, key=lambda each: -each.speedup)
+
+    def needs_accuracy(self) -> bool:
+        """Whether winning accuracy back would turn a fast candidate into the first qualifying one."""
+        return not self.qualifying() and any(self.goal.fast_enough(each) for each in self)
+
+    def front(self) -> list[Candidate]:
+        """The candidates that no other beats in both speed and distance, fastest first."""
+        front: list[Candidate] = []
+        for each in sorted(self, key=lambda each: (-each.speedup, each.distance)):
+            if not front or each.distance < front[-1].distance:
+                front.append(each)
+        return front
+
+    def nearest(self) -> Candidate | None:
+        """The candidate that misses the goal by least."""
+        fast = [each for each in self if self.goal.fast_enough(each)]
+        if fast:
+            return min(fast, key=lambda each: max(each.drop, each.expected_drop))
+        return max(self, key=lambda each: each.speedup, default=None)

@@ -1,0 +1,32 @@
+"""Dense training: the runner without a budget."""
+
+import math
+from typing import Any
+
+from otx_opt.errors import InputError, JobFailed
+from otx_opt.recipe.execution import run_recipe
+from otx_opt.recipe.recipe import Recipe
+from otx_opt.search.control import OutOfTime
+from otx_opt.search.job import Job
+from otx_opt.task.preparation import check_export
+
+
+def train_dense(job: Job, recipe: Recipe) -> dict[str, Any]:
+    """Trains, then scores the exported file, which becomes the job's baseline."""
+    if job.network.module is None:
+        raise InputError("An ONNX or IR file cannot be trained. Give a PyTorch model.")
+    check_export(job)
+    job.control.progress(10)
+    job.control.reserve = 0.1 * job.control.time_limit if math.isfinite(job.control.time_limit) else 0
+    job.control.check()
+    try:
+        run_recipe(recipe, job)
+    except OutOfTime:
+        job.control.note("The time limit ended the training.")
+    job.control.time_limit = math.inf
+    check_export(job)
+    try:
+        job.gate.set_baseline(job.network.export(), job.network.preprocessing)
+    except InputError as error:
+        raise JobFailed(f"Training did not learn the data. Try more epochs or another rate. {error}") from error
+    return {"metric": job.problem.metric.name, **job.gate.baseline.model_dump(), "notes": job.control.notes}

@@ -1,0 +1,173 @@
+"""Turns a finished job into the files of a model entity."""
+
+import io
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+
+from otx_opt.deploy.ir import IR_FILES
+from otx_opt.entities.dataset import DatasetEntity
+from otx_opt.entities.environment import TaskEnvironment
+from otx_opt.entities.hyperparameters import Hyperparameters
+from otx_opt.entities.labels import LabelSchemaEntity
+from otx_opt.entities.model import (
+    ModelConfiguration,
+    ModelEntity,
+    ModelFormat,
+    ModelOptimizationType,
+    ModelPrecision,
+    OptimizationMethod,
+)
+from otx_opt.entities.report import Report
+from otx_opt.files import atomic_path
+from otx_opt.network.storage import BASELINE_FOLDER, network_state
+from otx_opt.recipe.recipe import Recipe
+from otx_opt.report.html import render_html
+from otx_opt.search.gate import BASELINE
+from otx_opt.search.job import Job
+
+
+@dataclass
+class Result:
+    task: str
+    configuration: ModelConfiguration
+    files: dict[str, bytes]
+    modelinfo: dict[str, Any]
+    """What becomes weights.pth."""
+    optimization_type: ModelOptimizationType
+    methods: list[str]
+    parent: str | None
+    scored_test_sets: list[str]
+
+    def fill(self, entity: ModelEntity, modelinfo: dict[str, Any]) -> None:
+        weights = io.BytesIO()
+        torch.save(modelinfo, weights)
+        for key, data in (self.files | {"weights.pth": weights.getvalue()}).items():
+            entity.set_data(key, data)
+        post_training = self.optimization_type == ModelOptimizationType.POT
+        entity.task, entity.configuration = self.task, self.configuration
+        entity.model_format = ModelFormat.OPENVINO if post_training else ModelFormat.BASE_FRAMEWORK
+        entity.optimization_type = self.optimization_type
+        entity.optimization_methods = [OptimizationMethod[method] for method in self.methods]
+        entity.precision = [ModelPrecision.INT8 if "QUANTIZATION" in self.methods else ModelPrecision.FP32]
+        entity.parent, entity.scored_test_sets = self.parent, self.scored_test_sets
+
+    def write_unmet(self, folder: Path) -> None:
+        with atomic_path(folder) as staging:
+            for key, data in self.files.items():
+                (staging / key).parent.mkdir(parents=True, exist_ok=True)
+                (staging / key).write_bytes(data)
+
+
+def optimized_result(
+    job: Job, report: Report, environment: TaskEnvironment, dataset: DatasetEntity, recipe: Recipe
+) -> Result:
+    job.control.step("Writing the result")
+    result = _plain_result(job, environment, dataset, recipe)
+    trains = job.may_train and job.network.module is not None
+    result.optimization_type = ModelOptimizationType.NNCF if trains else ModelOptimizationType.POT
+    result.files |= report_files(report) | _ir_files(job, BASELINE, BASELINE_FOLDER)
+    if report.test and not report.test.repeat:
+        result.scored_test_sets.append(job.splits.test_fingerprint)
+
+    chosen = report.lineage()[-1] if report.verdict == "accepted" else None
+    if chosen:
+        state = torch.load(job.workspace.weights_file(chosen.weights), weights_only=True)
+        result.modelinfo = modelinfo(state, result.configuration, chosen.input_size)
+        result.methods = chosen.methods
+        result.files |= _ir_files(job, chosen.name, "")
+    for other in report.candidates:
+        if other is not chosen and (other.on_front or other.name == report.candidate):
+            prefix, folder = f"candidates/{other.name}/", job.workspace.candidate_folder(other.name)
+            result.files |= _ir_files(job, other.name, prefix)
+            result.files[prefix + "inspection.json"] = (folder / "inspection.json").read_bytes()
+            if not chosen or other.weights != chosen.weights:
+                result.files[weights_key(other.weights)] = job.workspace.weights_file(other.weights).read_bytes()
+    return result
+
+
+def dense_result(
+    job: Job, scores: dict[str, Any], environment: TaskEnvironment, dataset: DatasetEntity, recipe: Recipe
+) -> Result:
+    result = _plain_result(job, environment, dataset, recipe)
+    result.files |= _ir_files(job, BASELINE, "") | {"training.json": json.dumps(scores, indent=2).encode()}
+    result.methods = job.network.methods
+    result.modelinfo = modelinfo(network_state(job.network), result.configuration, job.network.preprocessing.input_size)
+    result.modelinfo["meta"]["nncf_enable_compression"] = False
+    return result
+
+
+def weights_key(revision: str) -> str:
+    return f"candidates/{revision}.pth"
+
+
+def report_files(report: Report) -> dict[str, bytes]:
+    return {
+        "report.json": report.model_dump_json(indent=2).encode(),
+        "report.html": render_html(report).encode(),
+    }
+
+
+def modelinfo(state: dict[str, Any], configuration: ModelConfiguration, input_size: tuple[int, int]) -> dict[str, Any]:
+    """The keys of OTX's weights.pth."""
+    labels = configuration.label_schema or LabelSchemaEntity([])
+    groups = configuration.configurable_parameters.model_dump(mode="json", exclude={"recipe"})
+    return {
+        "model": state,
+        "config": {name: {key: {"value": value} for key, value in group.items()} for name, group in groups.items()},
+        "labels": {name: labels.color(index) for index, name in enumerate(labels.names)},
+        "VERSION": 1,
+        "meta": {"nncf_enable_compression": True},
+        "input_size": tuple(input_size),
+    }
+
+
+def config_text(source: dict[str, Any], options: Hyperparameters) -> bytes:
+    return yaml.safe_dump(source | options.model_dump(mode="json"), sort_keys=False, allow_unicode=True).encode()
+
+
+def _plain_result(job: Job, environment: TaskEnvironment, dataset: DatasetEntity, recipe: Recipe) -> Result:
+    options = job.options.model_copy(deep=True)
+    options.nncf_optimization.maximal_accuracy_degradation = job.options.budget
+    options.recipe = recipe.options.model_dump()
+    template, parent = environment.model_template, environment.model
+    model, weights = template.model, template.weights
+    if parent:
+        model, weights = (model, parent.folder) if model else (parent.folder, None)
+    source = {
+        "task": job.problem.name,
+        "model": _as_text(model),
+        "weights": _as_text(weights),
+        "data": _as_text(dataset.folder),
+        "labels": _as_text(dataset.labels_file),
+        "post_training_only": not job.may_train,
+    }
+    return Result(
+        task=job.problem.name,
+        configuration=ModelConfiguration(options, job.label_schema),
+        files={
+            "config.yaml": config_text(source, options),
+            "label_schema.json": job.label_schema.to_json().encode(),
+        },
+        modelinfo={},
+        optimization_type=ModelOptimizationType.NONE,
+        methods=[],
+        parent=parent.id if parent else None,
+        scored_test_sets=list(parent.scored_test_sets) if parent else [],
+    )
+
+
+def _as_text(source: object) -> str | None:
+    """A path in full, a spec as it is, and nothing for a live object."""
+    if not isinstance(source, str | Path):
+        return None
+    return str(Path(source).resolve()) if Path(source).exists() else str(source)
+
+
+def _ir_files(job: Job, candidate: str, prefix: str) -> dict[str, bytes]:
+    folder = job.workspace.candidate_folder(candidate)
+    return {prefix + name: (folder / name).read_bytes() for name in IR_FILES}
