@@ -24,7 +24,7 @@ def read_text(path: Path) -> str:
 
 
 class _PlainLoader(yaml.SafeLoader):
-    """Reads `1e-4` as a number, and refuses a repeated key, of which YAML would silently keep the last."""
+    """Reads numbers as people mean them, and refuses a repeated key, of which YAML would keep the last."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         keys = [key.value for key, _ in node.value]
@@ -34,9 +34,15 @@ class _PlainLoader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-_PlainLoader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), list("-+0123456789")
-)
+# YAML 1.1 takes 1e-4 for text, 010 for eight and 1:30 for ninety.
+_INT, _FLOAT = "tag:yaml.org,2002:int", "tag:yaml.org,2002:float"
+_PlainLoader.yaml_implicit_resolvers = {
+    first: [(tag, pattern) for tag, pattern in resolvers if tag not in (_INT, _FLOAT)]
+    for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+}
+_PlainLoader.add_implicit_resolver(_INT, re.compile(r"[-+]?\d+$"), "-+0123456789")
+_PlainLoader.add_implicit_resolver(_FLOAT, re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"), "-+.0123456789")
+_PlainLoader.add_constructor(_INT, lambda _, node: int(node.value))
 
 
 def parse_yaml(text: str, source: str) -> Any:

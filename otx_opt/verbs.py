@@ -116,7 +116,7 @@ def predict(model: Location | ModelEntity, images: Iterable[Any]) -> Iterator[di
     deployed = _deploy(_entity(model))
     task = TASKS.load(deployed.description.task)
     for image in images:
-        media = Path(image) if isinstance(image, str | Path) else lambda image=image: image  # type: ignore[misc]
+        media = Path(image) if isinstance(image, str | Path) else lambda image=image: image
         yield task.decode(deployed.run([media])[0], deployed.description.label_schema)
 
 
@@ -169,6 +169,9 @@ def _task_for(
             (work / UNMET_FOLDER).replace(Path(out).resolve())
             shutil.rmtree(work)
         raise
+    finally:
+        if work and work.is_dir() and not any(work.iterdir()):
+            work.rmdir()
     if out and work:
         entity.save(out)
         shutil.rmtree(work)

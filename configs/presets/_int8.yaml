@@ -13,9 +13,19 @@ stages:
           channels: {asymmetric_activations: true, channel_ranges: true}
           overflow: {overflow_fix: enable}
           smoothing: {smooth_quant_alpha: 0.5}
+  float_layers:
+    when: over_budget
+    modifiers:
+      keep_float_layers: {}
+  # These take longer than a few float layers, and help less often.
+  rarer_settings:
+    when: over_budget
+    modifiers:
+      tune_quantization:
+        trials:
           minmax: {range_estimator: minmax}
           bias: {bias_correction: accurate}
-  float_layers:
+  more_float_layers:
     when: over_budget
     modifiers:
       keep_float_layers: {}

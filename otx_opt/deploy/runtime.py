@@ -15,10 +15,10 @@ _WEIGHTED_KERNELS = ("Convolution", "Deconvolution", "FullyConnected", "MatMul")
 
 
 class CompiledModel:
-    def __init__(self, model: ov.Model, objective: str = "latency") -> None:
+    def __init__(self, model: ov.Model, objective: str = "latency", *, profiling: bool = False) -> None:
         # Without the precision hint, some CPUs silently run float layers in bf16 or f16.
         config = {"PERFORMANCE_HINT": objective.upper(), "INFERENCE_PRECISION_HINT": "f32"}
-        self.compiled = CORE.compile_model(model, "CPU", config)
+        self.compiled = CORE.compile_model(model, "CPU", config | {"PERF_COUNT": profiling})
         self.request = self.compiled.create_infer_request()
 
     def __call__(self, batch: np.ndarray) -> np.ndarray:
@@ -26,6 +26,15 @@ class CompiledModel:
 
     def run(self, batches: Iterable[np.ndarray]) -> np.ndarray:
         return np.concatenate([self(batch) for batch in batches])
+
+    def kernel_times(self) -> list[tuple[list[str], float]]:
+        """After profiled runs: the nodes that each kernel fuses, and its mean time in milliseconds."""
+        kernels = []
+        for node in self.compiled.get_runtime_model().get_ordered_ops():
+            info = node.get_rt_info()
+            if (microseconds := info["execTimeMcs"].astype(str)) != "not_executed":
+                kernels.append((info["originalLayersNames"].astype(str).split(","), float(microseconds) / 1000))
+        return kernels
 
     def layers(self) -> list[Layer]:
         """The weighted layers, with the precision of the kernels that really run them."""

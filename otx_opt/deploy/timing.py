@@ -12,6 +12,7 @@ from otx_opt.deploy.runtime import CompiledModel
 
 _TURN_SECONDS = 0.02
 _FEWEST_ROUNDS = 9
+_COMPILATIONS = 4
 
 
 @dataclass(frozen=True)
@@ -22,15 +23,20 @@ class Timing:
     speedup_interval: tuple[float, float]
 
 
-def time_interleaved(models: Sequence[CompiledModel], seconds: float, objective: str = "latency") -> list[Timing]:
+def time_interleaved(graphs: Sequence[ov.Model], seconds: float, objective: str = "latency") -> list[Timing]:
     """Takes about `seconds`, or longer for slow models. For throughput, latency is the time per image."""
-    turns = [(_throughput_turn if objective == "throughput" else _latency_turn)(model) for model in models]
-    for turn in turns:
-        turn()
+    make_turn = _throughput_turn if objective == "throughput" else _latency_turn
     rounds: list[list[float]] = []
     end = time.perf_counter() + seconds
-    while len(rounds) < _FEWEST_ROUNDS or time.perf_counter() < end:
-        rounds.append([turn() for turn in turns])
+    # Where its weights land in memory makes one compilation of a small model several percent faster than
+    # the next. So all models are compiled together, and again for as long as that is cheap.
+    while not rounds or time.perf_counter() < end:
+        started = time.perf_counter()
+        turns = [make_turn(CompiledModel(graph, objective)) for graph in graphs]
+        compiling = time.perf_counter() - started
+        end += compiling
+        share = max(seconds / _COMPILATIONS, compiling)
+        rounds += _rounds(turns, min(share, end - time.perf_counter()), _FEWEST_ROUNDS - len(rounds))
 
     times = np.array(rounds)
     ratios = np.sort(times[:, :1] / times, axis=0)
@@ -39,9 +45,26 @@ def time_interleaved(models: Sequence[CompiledModel], seconds: float, objective:
     # Each latency follows from its paired ratio, which is steadier than its own median.
     first_ms = 1000 * float(np.median(times[:, 0]))
     return [
-        Timing(first_ms / float(np.median(own)), float(np.median(own)), (own[outside], own[-1 - outside]))
+        Timing(first_ms / float(np.median(own)), float(np.median(own)), (float(own[outside]), float(own[-1 - outside])))
         for own in ratios.T
     ]
+
+
+def profile_interleaved(graphs: Sequence[ov.Model], seconds: float) -> list[list[tuple[list[str], float]]]:
+    """Each graph's `kernel_times`."""
+    models = [CompiledModel(graph, profiling=True) for graph in graphs]
+    _rounds([_latency_turn(model) for model in models], seconds, fewest=3)
+    return [model.kernel_times() for model in models]
+
+
+def _rounds(turns: Sequence[Callable[[], float]], seconds: float, fewest: int) -> list[list[float]]:
+    for warm_up in turns:
+        warm_up()
+    rounds: list[list[float]] = []
+    end = time.perf_counter() + seconds
+    while len(rounds) < fewest or time.perf_counter() < end:
+        rounds.append([turn() for turn in turns])
+    return rounds
 
 
 def _random_input(model: CompiledModel) -> ov.Tensor:

@@ -2,9 +2,9 @@
 
 import difflib
 from collections.abc import Iterator, Mapping
-from typing import Any, Self
+from typing import Any, Self, get_args
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
 from pydantic_core import ErrorDetails
 
 from otx_opt.errors import InputError, some_of
@@ -14,6 +14,14 @@ class Options(BaseModel):
     model_config = ConfigDict(
         extra="forbid", validate_assignment=True, use_attribute_docstrings=True, allow_inf_nan=False
     )
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _refuse_switch_for_number(cls, value: object, info: ValidationInfo) -> object:
+        annotation = cls.model_fields[str(info.field_name)].annotation
+        if isinstance(value, bool) and bool not in (annotation, *get_args(annotation)):
+            raise ValueError("Input should not be true or false")
+        return value
 
     @classmethod
     def parse(cls, values: object, prefix: str = "") -> Self:
@@ -31,6 +39,13 @@ class Options(BaseModel):
                 yield from (f"{name}.{key}" for key in field.annotation.dotted_keys())
 
     @classmethod
+    def _keyed_options(cls, place: tuple[int | str, ...]) -> list[str]:
+        """The valid keys at `field.NAME.key`, where the field maps names of the user's choice to options."""
+        field = cls.model_fields.get(str(place[0]))
+        entry = get_args(field.annotation)[-1:] if field and len(place) == 3 else ()
+        return list(getattr(entry[0], "model_fields", ())) if entry else []
+
+    @classmethod
     def _explain(cls, problem: ErrorDetails, prefix: str) -> str:
         key = ".".join(str(part) for part in problem["loc"])
         if problem["type"] == "missing":
@@ -38,8 +53,8 @@ class Options(BaseModel):
         if problem["type"] != "extra_forbidden":
             reason = problem["msg"].removeprefix("Value error, ")
             return f"{(prefix + key).rstrip('.')}: {reason}, but it is {str(problem['input'])[:80]!r}."
-        keys = list(cls.dotted_keys())
         group, _, leaf = key.rpartition(".")
+        keys = [*cls.dotted_keys(), *(f"{group}.{name}" for name in cls._keyed_options(problem["loc"]))]
         in_other_group = [known for known in keys if known.rpartition(".")[2] == leaf]
         nearest = in_other_group or difflib.get_close_matches(key, keys, n=1, cutoff=0.5)
         siblings = [known.rpartition(".")[2] for known in keys if known.rpartition(".")[0] == group]

@@ -13,6 +13,7 @@ from otx_opt.entities.labels import LabelSchemaEntity
 from otx_opt.entities.preprocessing import Preprocessing
 from otx_opt.errors import InputError, first_line
 from otx_opt.network.edits import Edits
+from otx_opt.network.export import convert
 
 
 @dataclass
@@ -71,7 +72,7 @@ class Network:
     def export(self) -> ov.Model:
         """The model for one image at a time. Callers that change it take a clone."""
         if self.graph is None:
-            self.graph = _convert(self.torch_module.eval(), self.example_input())
+            self.graph = convert(self.torch_module.eval(), self.example_input())
         if self.graph.input(0).partial_shape != ov.PartialShape(self.preprocessing.input_shape):
             try:
                 self.graph.reshape(self.preprocessing.input_shape)
@@ -81,15 +82,3 @@ class Network:
                     f"{self.preprocessing.input_shape}: {first_line(error)}"
                 ) from error
         return self.graph
-
-
-def _convert(module: nn.Module, example: torch.Tensor) -> ov.Model:
-    try:
-        with torch.no_grad():
-            # Traced here rather than by OpenVINO, which would trace twice more to check.
-            traced = torch.jit.trace(module, example, check_trace=False)
-            graph = ov.convert_model(traced, example_input=example, input=list(example.shape))
-    except Exception as error:
-        raise InputError(f"The model cannot be exported to OpenVINO: {first_line(error)}") from error
-    graph.input(0).tensor.set_names({"image"})
-    return graph

@@ -1,7 +1,6 @@
 """A network as the `model` entry of weights.pth: tensors and plain data only."""
 
 import io
-import json
 from typing import Any
 
 import torch
@@ -12,11 +11,11 @@ from otx_opt.entities.model import ModelEntity, OptimizationMethod
 from otx_opt.errors import InputError
 from otx_opt.network.edits import Edits
 from otx_opt.network.network import Network
+from otx_opt.network.quantizers import QUANTIZERS, quantizer_config, with_quantizers
 from otx_opt.network.weights import load_weights
 from otx_opt.problem import Problem
 
 BASELINE_FOLDER = "baseline/"
-_QUANTIZERS = "__nncf_hooks"
 
 
 def network_state(network: Network) -> dict[str, Any]:
@@ -26,14 +25,11 @@ def network_state(network: Network) -> dict[str, Any]:
     state: dict[str, Any] = {
         "architecture": network.architecture,
         "edits": network.edits.model_dump(mode="json"),
-        "state_dict": {key: tensor for key, tensor in tensors.items() if not key.startswith(_QUANTIZERS)},
+        "state_dict": {key: tensor for key, tensor in tensors.items() if not key.startswith(QUANTIZERS)},
     }
-    if hasattr(network.module, _QUANTIZERS):
-        import nncf.torch
-
-        # As text, because NNCF's config holds enums that `weights_only=True` refuses.
-        state["nncf_config"] = json.dumps(nncf.torch.get_config(network.module))
-        state["quantizers"] = {key: tensor for key, tensor in tensors.items() if key.startswith(_QUANTIZERS)}
+    if hasattr(network.module, QUANTIZERS):
+        state["nncf_config"] = quantizer_config(network.module)
+        state["quantizers"] = {key: tensor for key, tensor in tensors.items() if key.startswith(QUANTIZERS)}
     return state
 
 
@@ -50,10 +46,7 @@ def restore_module(
     Edits(**state["edits"]).replay(module, state["state_dict"])
     load_weights(module, state["state_dict"], "weights.pth")
     if quantizers and "nncf_config" in state:
-        import nncf.torch
-
-        module = nncf.torch.load_from_config(module, json.loads(state["nncf_config"]))
-        module.load_state_dict(state["state_dict"] | state["quantizers"])
+        module = with_quantizers(module, state["nncf_config"], state["state_dict"] | state["quantizers"])
     return module.eval()
 
 

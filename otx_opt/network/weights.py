@@ -17,6 +17,7 @@ _NESTING_KEYS = ("state_dict", "model_state_dict", "model", "net", "model_state"
 def read_weights(path: Path) -> State:
     if not path.is_file():
         raise InputError(f"The weights file {path} does not exist.")
+    content: object
     try:
         if path.suffix.lower() == ".safetensors":
             content = safetensors.torch.load_file(path)

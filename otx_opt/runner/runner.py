@@ -88,7 +88,7 @@ class Runner:
     def run(self) -> None:
         for hook in self.hooks:
             hook.on_start(self)
-        self.module.float().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.module.float().to(memory_format=torch.channels_last)
         trainable = [parameter for parameter in self.module.parameters() if parameter.requires_grad]
         self.optimizer = torch.optim.AdamW(trainable, lr=1e-4, weight_decay=0, fused=True)
         for hook in self.hooks:

@@ -9,14 +9,14 @@ from otx_opt.search.job import Job
 from otx_opt.search.standings import Goal
 
 _FINALISTS = 3
-_FINAL_TIMING_SECONDS = 3.0
+_FINAL_TIMING_SECONDS = 2.5
 
 
 def seconds_to_conclude(job: Job) -> float:
     baseline = job.gate.baseline
     per_image = baseline.latency_ms / 1000
     timing = max(_timing_seconds(job), 25 * per_image)
-    compiling_and_writing = 1 + baseline.size_bytes / 25e6
+    compiling_and_writing = timing + 1 + baseline.size_bytes / 25e6
     return timing + compiling_and_writing + 2 * len(job.splits.test) * (per_image + 0.005)
 
 

@@ -30,7 +30,7 @@ from otx_opt.search.workspace import Workspace
 
 logger = logging.getLogger("otx_opt")
 BASELINE = "baseline"
-_TIMING_SECONDS = 1.5
+_TIMING_SECONDS = 1.0
 
 
 @dataclass
@@ -75,7 +75,6 @@ class Gate:
         self.baseline_preprocessing = preprocessing
         self.baseline_outputs: np.ndarray = np.load(folder / "outputs.npy")
         self._problem.metric.check_baseline(self.baseline_outputs, self._targets, self._label_schema.names)
-        self._timed_baseline = self._for_timing(self.graph_of(BASELINE))
         self.baseline = Figures(
             score=self._problem.metric.score(self.baseline_outputs, self._targets),
             latency_ms=self._workspace.remember("baseline-latency", lambda: self.time([], 0.5)[0].latency_ms),
@@ -105,8 +104,7 @@ class Gate:
 
     def time(self, graphs: Sequence[ov.Model], seconds: float) -> list[Timing]:
         """Times graphs interleaved with the baseline, whose timing comes first."""
-        models = [self._timed_baseline, *(self._for_timing(graph) for graph in graphs)]
-        return time_interleaved(models, seconds, self.standings.goal.objective)
+        return time_interleaved([self.graph_of(BASELINE), *graphs], seconds, self.standings.goal.objective)
 
     def compare_on(self, name: str, items: Sequence[DatasetItemEntity]) -> tuple[float, float, Interval]:
         """The baseline's score, a candidate's, and the interval of the drop, on other images."""
@@ -132,9 +130,9 @@ class Gate:
         deviation = metric.deviation(self.baseline_outputs, outputs, self._targets)
 
         self._control.step(f"Timing {name}")
-        timed = self._for_timing(read_model(folder / IR_FILES[0]))
-        _, timing = time_interleaved([self._timed_baseline, timed], _TIMING_SECONDS, self.standings.goal.objective)
-        inspection = Inspection(classes=self._class_scores(outputs), layers=timed.layers())
+        graph = read_model(folder / IR_FILES[0])
+        _, timing = self.time([graph], _TIMING_SECONDS)
+        inspection = Inspection(classes=self._class_scores(outputs), layers=CompiledModel(graph).layers())
         (folder / "inspection.json").write_bytes(inspection.model_dump_json().encode())
         quantized = any(layer.precision == "INT8" for layer in inspection.layers)
         return Candidate(
@@ -180,9 +178,6 @@ class Gate:
         graph = read_model(folder / IR_FILES[0])
         inputs = self._loader.inputs(items, Description.read(graph).preprocessing)
         return CompiledModel(graph).run(self._control.track(step, inputs, len(items)))
-
-    def _for_timing(self, graph: ov.Model) -> CompiledModel:
-        return CompiledModel(graph, self.standings.goal.objective)
 
 
 def describe(

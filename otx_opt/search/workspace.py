@@ -28,12 +28,18 @@ class Workspace:
         identity = {"format_version": _FORMAT_VERSION, "fingerprint": fingerprint}
         self.resumed = resume and self.read("identity") == identity
         if not self.resumed:
-            (self.folder / "identity.json").unlink(missing_ok=True)
-            shutil.rmtree(self.folder, ignore_errors=True)
+            self.discard()
             self.write("identity", identity)
+
+    def discard(self) -> None:
+        # The identity goes first, so that a half-deleted folder is never resumed.
+        (self.folder / "identity.json").unlink(missing_ok=True)
+        shutil.rmtree(self.folder, ignore_errors=True)
 
     def release(self) -> None:
         self._lock.release()
+        if not self.folder.exists():
+            Path(self._lock.lock_file).unlink(missing_ok=True)
 
     def read(self, name: str) -> Any:
         path = self.folder / f"{name}.json"

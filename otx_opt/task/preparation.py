@@ -88,6 +88,9 @@ def open_job(
                 gate,
                 may_train,
             )
+        except InputError:
+            workspace.discard()  # other input makes it another job
+            raise
         finally:
             workspace.release()
 

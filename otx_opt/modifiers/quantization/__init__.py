@@ -36,15 +36,16 @@ class TuneQuantization(Modifier):
 
 
 class KeepFloatLayers(Modifier):
-    """Puts the most harmful layers back in float, more of them until the budget holds."""
+    """Puts back in float the layers that do the most harm for the time they save, until the budget holds."""
 
-    counts: list[PositiveInt] = Field(default=[1, 2, 3, 5, 8, 12, 20, 32])
-    ranking_images: PositiveInt = 16
+    tries: PositiveInt = 4
+    ranking_images: PositiveInt = 64
+    """At most. A slow model is ranked on fewer."""
 
     def apply(self, job: Job) -> None:
         from otx_opt.modifiers.quantization.float_layers import keep_float_layers
 
-        keep_float_layers(job, self.counts, self.ranking_images)
+        keep_float_layers(job, self.tries, self.ranking_images)
 
 
 class QuantizationAwareTraining(Modifier):

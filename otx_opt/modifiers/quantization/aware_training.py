@@ -3,6 +3,7 @@
 import copy
 import itertools
 import math
+import re
 
 import nncf
 import torch
@@ -14,6 +15,7 @@ from otx_opt.modifiers.quantization.post_training import (
     is_transformer,
     nncf_arguments,
 )
+from otx_opt.network.quantizers import ready_for_quantizers
 from otx_opt.quiet import errors_only
 from otx_opt.runner.hooks import record_epoch
 from otx_opt.runner.runner import Batch, Hook, Runner
@@ -29,15 +31,23 @@ class AwareTrainingHook(Hook):
     def on_start(self, runner: Runner) -> None:
         job = runner.job
         start, settings = best_settings(job)
+        standings = job.gate.standings
+        partly_float = [
+            each for each in standings if "float_layers" in each.details and standings.goal.fast_enough(each)
+        ]
+        start = min(partly_float, key=lambda each: each.distance, default=start)
+        float_layers = start.details.get("float_layers", []) if start else []
+        patterns = [rf"^{re.escape(name.replace('.', '/'))}/[^/]+/\d+$" for name in float_layers]
         self._parent = start.name if start else None
         if settings.bias_correction == "accurate":  # NNCF has it for OpenVINO models only
             settings.bias_correction = "fast"
         calibration = Calibration(job, job.network, job.options.pot_parameters.stat_subset_size)
         with errors_only("nncf"):
             module = nncf.quantize(
-                job.network.torch_module.eval(),
+                ready_for_quantizers(job.network.torch_module).eval(),
                 nncf.Dataset(calibration, torch.from_numpy),
                 subset_size=len(calibration),
+                ignored_scope=nncf.IgnoredScope(patterns=patterns, validate=False),
                 **nncf_arguments(settings, is_transformer(job.network.export())),
             )
         job.network = job.network.revised(runner.name, module=module)

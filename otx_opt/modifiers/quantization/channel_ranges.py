@@ -16,6 +16,9 @@ from otx_opt.deploy.runtime import CompiledModel
 
 def with_channel_ranges(quantized: ov.Model, graph: ov.Model, inputs: Iterable[np.ndarray]) -> ov.Model:
     """Changes `quantized`, with ranges measured on `graph`, its float original."""
+    for node in quantized.get_ordered_ops():
+        if _is_gate(node):
+            node.output(0).replace(node.input_value(0))
     probe = graph.clone()
     float_nodes = {node.get_friendly_name(): node for node in probe.get_ops()}
     quantizers = [
@@ -55,6 +58,15 @@ def _with_exact_zero(low: np.ndarray, width: np.ndarray) -> tuple[np.ndarray, np
     step = width / 254
     low = np.floor(low / step) * step
     return low, low + 255 * step
+
+
+def _is_gate(node: ov.Node) -> bool:
+    """Squeeze-excite gates are one value per channel, so they cost nothing to leave in float."""
+    return (
+        node.get_type_name() == "FakeQuantize"
+        and list(node.get_output_partial_shape(0))[2:] == [1, 1]
+        and all(reader.get_node().get_type_name() == "Multiply" for reader in node.output(0).get_target_inputs())
+    )
 
 
 def _can_split(node: ov.Node) -> bool:

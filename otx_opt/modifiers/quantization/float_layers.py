@@ -4,12 +4,15 @@ Both steps rewire the quantized graph to its float original, which takes millise
 calibrating again would take many seconds.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
+from functools import partial
 
 import numpy as np
 import openvino as ov
+import torch
 
 from otx_opt.deploy.runtime import CompiledModel, layer_name
+from otx_opt.deploy.timing import profile_interleaved
 from otx_opt.modifiers.quantization.post_training import best_settings
 from otx_opt.search.gate import Proposal
 from otx_opt.search.job import Job
@@ -27,6 +30,12 @@ _MOVING = (
     "VariadicSplit",
     "Pad",
 )
+_PROFILING_SECONDS = 2
+_LEAST_COST = 0.005
+_MARGIN = 0.9
+_BOLDEST_STEP = 0.25
+_RANKING_MS_PER_LAYER = 200
+_FEWEST_RANKING_IMAGES = 8
 
 
 class Rewiring:
@@ -92,36 +101,53 @@ class Rewiring:
         return any(value.node.get_type_name() == "FakeQuantize" for value in node.input_values())
 
 
-def rank_layers(job: Job, rewiring: Rewiring, images: int) -> list[str]:
-    """Most harmful first, by the error in the model's outputs when that layer alone is quantized."""
+def rank_layers(job: Job, rewiring: Rewiring, quantized: ov.Model, images: int) -> dict[str, float]:
+    """Each layer's harm when it alone is quantized, in the order of harm per time that INT8 saves there."""
+    affordable = int(_RANKING_MS_PER_LAYER / job.gate.baseline.latency_ms)
+    images = min(images, max(affordable, _FEWEST_RANKING_IMAGES))
     inputs = list(job.training_inputs(images, job.network.preprocessing, "Ranking layers"))
-    expected = CompiledModel(job.network.export()).run(inputs)
+    expected = torch.from_numpy(CompiledModel(job.network.export()).run(inputs))
     harm = {}
     for layer in job.control.track("Ranking layers", rewiring.layers, len(rewiring.layers)):
-        outputs = CompiledModel(rewiring.only_quantized(layer)).run(inputs)
-        harm[layer] = float(np.mean((outputs - expected) ** 2))
-    return sorted(harm, key=lambda layer: -harm[layer])
+        outputs = torch.from_numpy(CompiledModel(rewiring.only_quantized(layer)).run(inputs))
+        harm[layer] = max(float(job.problem.distillation_loss(outputs, expected, 1)), 0)
+
+    in_float, in_int8 = profile_interleaved([job.network.export(), quantized], _PROFILING_SECONDS)
+    # Leaving INT8 is never quite free: the tensors around the layer grow, and may need converting.
+    least = _LEAST_COST * sum(time for _, time in in_int8)
+
+    def cost(layer: str) -> float:
+        float_ms, int8_ms = (sum(time for nodes, time in each if layer in nodes) for each in (in_float, in_int8))
+        return max(float_ms - int8_ms, 0) + least
+
+    return {layer: harm[layer] for layer in sorted(harm, key=lambda layer: -harm[layer] / cost(layer))}
 
 
-def keep_float_layers(job: Job, counts: Sequence[int], ranking_images: int) -> None:
+def keep_float_layers(job: Job, tries: int, ranking_images: int) -> None:
     start, _ = best_settings(job)
     if start is None:
         job.control.note("No layers were kept in float, because nothing had been quantized.")
         return
-    rewiring = Rewiring(job.gate.graph_of(start.name), job.network.export())
-    ranking = job.workspace.remember(f"ranking-{start.name}", lambda: rank_layers(job, rewiring, ranking_images))
+    standings, quantized = job.gate.standings, job.gate.graph_of(start.name)
+    rewiring = Rewiring(quantized, job.network.export())
+    harm = job.workspace.remember(f"harm-{start.name}", lambda: rank_layers(job, rewiring, quantized, ranking_images))
+    harm_left = sum(harm.values()) - np.cumsum([0, *harm.values()])
 
-    for position, count in enumerate(counts):
-        if count >= len(ranking):
+    def propose(layers: list[str]) -> Proposal:
+        graph = rewiring.in_float({node for layer in layers for node in rewiring.layers[layer]})
+        details = {"float_layers": [layer_name([layer]) for layer in layers]}
+        return Proposal(graph, job.network, f"{len(layers)} of {len(harm)} layers kept in float", start.name, details)
+
+    last, count = start, 0
+    for attempt in range(tries):
+        # Take as many layers as should bring the drop a little under the budget, if harms add up.
+        wanted = _MARGIN * standings.goal.budget / max(last.expected_drop, last.drop, 1e-9)
+        enough = harm_left <= harm_left[count] * np.clip(wanted, _BOLDEST_STEP, _MARGIN)
+        count = max(count + 1, int(enough.argmax()))
+        if count >= len(harm):
             return
 
-        def propose(layers: list[str] = ranking[:count]) -> Proposal:
-            graph = rewiring.in_float({node for layer in layers for node in rewiring.layers[layer]})
-            names = [layer_name([layer]) for layer in layers]
-            technique = f"{len(layers)} of {len(ranking)} layers kept in float"
-            return Proposal(graph, job.network, technique, start.name, {"float_layers": names})
-
-        candidate = job.gate.judge(f"int8-float{count}", propose)
-        job.control.stage_progress((position + 1) / len(counts))
-        if job.gate.standings.qualifying() or not job.gate.standings.goal.fast_enough(candidate):
+        last = job.gate.judge(f"{start.name}-float{count}", partial(propose, list(harm)[:count]))
+        job.control.stage_progress((attempt + 1) / tries)
+        if standings.qualifying() or not standings.goal.fast_enough(last):
             return

@@ -18,7 +18,7 @@ from otx_opt.search.gate import Proposal
 from otx_opt.search.job import Job
 
 # Accurate bias correction cannot be interrupted, and takes up to this many times as long as the fast kind.
-_ACCURATE_BIAS_COST = 8
+_ACCURATE_BIAS_COST = 4
 
 
 class Calibration:
@@ -122,7 +122,8 @@ def tune(job: Job, trials: Mapping[str, QuantizationSettings]) -> None:
         technique = ", ".join(
             key.replace("_", " ") + ("" if value is True else f": {value}") for key, value in changes.items()
         )
-        judge_quantized(job, f"int8-{name}", settings.model_copy(update=changes), technique, best and best.name)
+        parent = best.name if best else None
+        judge_quantized(job, f"int8-{name}", settings.model_copy(update=changes), technique, parent)
         job.control.stage_progress((position + 1) / len(trials))
         if not job.gate.standings.needs_accuracy():
             return

@@ -134,7 +134,8 @@ def _read_class_folders(root: Path, splits: Mapping[Subset, Path]) -> DatasetEnt
     names = sorted(set(spelling.values()))
     indices = {name: index for index, name in enumerate(names)}
 
-    items, passed_over = [], []
+    items: list[DatasetItemEntity] = []
+    passed_over: list[Path] = []
     for subset, split in splits.items():
         count = len(items)
         passed_over += [path for path in _entries(split) if path.suffix.lower() in IMAGE_SUFFIXES and path.is_file()]

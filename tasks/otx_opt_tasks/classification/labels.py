@@ -26,10 +26,8 @@ def read_labels(path: Path, folder_names: Collection[str]) -> LabelSchemaEntity:
         " " in name for name in folder_names
     )
     separator = f"[{_SEPARATORS}]+" if one_word_names else "\t+"
-    labels = [
-        label or LabelEntity(*(part.strip('"') for part in re.split(separator, line, maxsplit=1)))
-        for line, label in zip(lines, found, strict=True)
-    ]
+    parts = ([part.strip('"') for part in re.split(separator, line, maxsplit=1)] for line in lines)
+    labels = [label or LabelEntity(name, "".join(rest)) for label, (name, *rest) in zip(found, parts, strict=True)]
     if not labels:
         raise InputError(f"{path} is empty. {_ADVICE}")
     claimed = Counter(label.name for label in found if label)

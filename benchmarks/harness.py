@@ -1,0 +1,106 @@
+"""What the benchmarks share: running a job, scoring a peer's model, and writing a table row."""
+
+import argparse
+import os
+import re
+import subprocess
+import sys
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import otx_opt  # isort: skip (it turns telemetry off, so it comes before nncf and openvino)
+
+import nncf
+import openvino as ov
+
+from otx_opt.data.loader import ImageLoader
+from otx_opt.data.splits import make_splits
+from otx_opt.deploy.runtime import CompiledModel
+from otx_opt_tasks.classification import ClassificationTask
+
+PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
+CALIBRATION_IMAGES = 300
+TIMING_SECONDS = 12
+
+
+def arguments(cases: Iterable[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("data", type=lambda text: Path(text).resolve(), help="the folder with the datasets")
+    parser.add_argument("cases", nargs="+", choices=list(cases))
+    parser.add_argument("--out", type=Path, default=Path("out/benchmarks", time.strftime("%Y%m%d-%H%M%S")))
+    return parser.parse_args()
+
+
+def flowers_model(data: Path) -> list[object]:
+    return ["--model", "timm:resnet18.a1_in1k", "--weights", data / "flowers-resnet18.safetensors"]
+
+
+@dataclass
+class Run:
+    folder: Path
+    seconds: float
+    peak_gb: float
+
+    @property
+    def report(self) -> otx_opt.Report:
+        return otx_opt.Report.model_validate_json((self.folder / "report.json").read_bytes())
+
+    @property
+    def baseline(self) -> ov.Model:
+        return otx_opt.read_model(self.folder / "baseline/openvino.xml")
+
+    @property
+    def model(self) -> ov.Model:
+        """The result or, if the budget was not met, the nearest candidate."""
+        accepted = self.report.verdict == "accepted"
+        return otx_opt.read_model(
+            self.folder / ("" if accepted else f"candidates/{self.report.candidate}") / "openvino.xml"
+        )
+
+
+def run_job(flags: Sequence[object], out: Path) -> Run:
+    """The whole command, as a user would time it."""
+    started = time.monotonic()
+    process = subprocess.Popen([sys.executable, "-m", "otx_opt.cli", "optimize", *map(str, flags), "--out", str(out)])
+    _, status, usage = os.wait4(process.pid, 0)
+    process.returncode = os.waitstatus_to_exitcode(status)
+    if process.returncode not in (0, 3):
+        raise SystemExit(f"The job failed with status {process.returncode}.")
+    return Run(out, time.monotonic() - started, usage.ru_maxrss * 1024 / 1e9)
+
+
+class Bench:
+    """The images that a job saw, for its peers."""
+
+    def __init__(self, folder: Path) -> None:
+        self.splits = make_splits(ClassificationTask.read_dataset(folder), 0, lambda hashes, _: hashes)
+        self._loader = ImageLoader()
+
+    def calibration(self, preprocessing: otx_opt.Preprocessing) -> nncf.Dataset:
+        return nncf.Dataset(list(self._loader.inputs(self.splits.train[:CALIBRATION_IMAGES], preprocessing)))
+
+    def plain_int8(self, graph: ov.Model, preprocessing: otx_opt.Preprocessing) -> ov.Model:
+        return nncf.quantize(graph, self.calibration(preprocessing))
+
+    def score(self, graph: ov.Model, preprocessing: otx_opt.Preprocessing) -> float:
+        items = self.splits.validation
+        outputs = CompiledModel(graph).run(self._loader.inputs(items, preprocessing))
+        return ClassificationTask.metric.score(outputs, [item.target for item in items])
+
+
+def write_list(path: Path, items: Iterable[otx_opt.DatasetItemEntity]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(f"{item.media} {item.target}\n" for item in items))
+
+
+def write_row(table: str, cells: Sequence[str]) -> None:
+    """Puts a row into the table that follows `<!-- table -->`, in place of one with the same first cell."""
+    row = f"| {' | '.join(cells)} |"
+    print(row, flush=True)
+    page = PAGE.read_text()
+    found = re.search(rf"<!-- {table} -->\n\n((?:\|.*\n)+)", page)
+    assert found, f"{PAGE} has no table '{table}'"
+    rows = {line.split("|")[1].strip(): line for line in found[1].splitlines()} | {cells[0]: row}
+    PAGE.write_text(page[: found.start(1)] + "\n".join(rows.values()) + "\n" + page[found.end(1) :])

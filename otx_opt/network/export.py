@@ -1,0 +1,48 @@
+"""From PyTorch to OpenVINO."""
+
+from collections import defaultdict
+
+import numpy as np
+import openvino as ov
+import torch
+from torch import nn
+
+from otx_opt.errors import InputError, first_line
+
+
+def convert(module: nn.Module, example: torch.Tensor) -> ov.Model:
+    try:
+        with torch.no_grad():
+            # Traced here rather than by OpenVINO, which would trace twice more to check.
+            traced = torch.jit.trace(module, example, check_trace=False)
+            graph = ov.convert_model(traced, example_input=example, input=list(example.shape))
+    except Exception as error:
+        raise InputError(f"The model cannot be exported to OpenVINO: {first_line(error)}") from error
+    graph.input(0).tensor.set_names({"image"})
+    _name_convolutions(graph, module)
+    return graph
+
+
+def _name_convolutions(graph: ov.Model, module: nn.Module) -> None:
+    """Folding batch norm into a convolution loses its name, but only scales its filters, which give it away."""
+    by_size = defaultdict(list)
+    for name, layer in module.named_modules():
+        if isinstance(layer, nn.Conv2d):
+            by_size[len(layer.weight), layer.weight.numel()].append((name, layer.weight.detach().numpy()))
+    uses: dict[str, int] = defaultdict(int)
+    for node in graph.get_ordered_ops():
+        if "Convolution" not in node.get_type_name() or node.get_friendly_name().startswith("__module."):
+            continue
+        weights, filters = node.input_value(1).node, node.get_output_partial_shape(0)[1]
+        if weights.get_type_name() != "Constant" or filters.is_dynamic:
+            continue
+        folded = weights.data.reshape(filters.get_length(), -1)
+        if same_size := by_size[len(folded), folded.size]:
+            name, _ = max(same_size, key=lambda each: _alignment(folded, each[1].reshape(folded.shape)))
+            uses[name] += 1
+            node.set_friendly_name(f"__module.{name}/folded/{uses[name]}")
+
+
+def _alignment(first: np.ndarray, second: np.ndarray) -> float:
+    lengths = np.linalg.norm(first, axis=1) * np.linalg.norm(second, axis=1)
+    return float((np.abs((first * second).sum(1)) / (lengths + 1e-30)).sum())

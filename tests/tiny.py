@@ -1,0 +1,74 @@
+"""Tiny real models and data. The models are just heavy enough for INT8 to be clearly faster."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import nn
+
+import otx_opt
+
+ROOT = Path(__file__).parent.parent
+CLASSES = ["blue sky", "green", "красный"]
+COLORS = [(60, 90, 200), (70, 180, 80), (200, 70, 60)]
+SPEC = "python:tests.tiny:convnet"
+OPTIONS = {"preprocessing.input_size": 32, "preprocessing.mean": 0.5, "preprocessing.std": 0.25}
+PREPROCESSING = otx_opt.Preprocessing(input_size=(32, 32), mean=(0.5,) * 3, std=(0.25,) * 3)
+
+
+def unit(inputs, outputs, stride=1, groups=1):
+    convolution = nn.Conv2d(inputs, outputs, 3, stride, 1, groups=groups, bias=False)
+    return nn.Sequential(convolution, nn.BatchNorm2d(outputs), nn.ReLU())
+
+
+class Residual(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.first = unit(width, width)
+        self.second = nn.Sequential(nn.Conv2d(width, width, 3, padding=1, bias=False), nn.BatchNorm2d(width))
+
+    def forward(self, inputs):
+        return torch.relu(inputs + self.second(self.first(inputs)))
+
+
+def convnet(classes=3):
+    pooling = nn.AdaptiveAvgPool2d(1), nn.Flatten()
+    return nn.Sequential(unit(3, 64, 2), Residual(64), Residual(64), unit(64, 96, 2), *pooling, nn.Linear(96, classes))
+
+
+def picture(index, random, spread=25):
+    color = np.array(COLORS[index]) + random.normal(0, spread, 3)
+    return Image.fromarray((color + random.normal(0, 30, (40, 48, 3))).clip(0, 255).astype(np.uint8))
+
+
+def write_dataset(folder, counts, seed=0):
+    random = np.random.default_rng(seed)
+    for split, count in counts.items():
+        for index, name in enumerate(CLASSES):
+            (folder / split / name).mkdir(parents=True)
+            for number in range(count):
+                picture(index, random).save(folder / split / name / f"{number}.png")
+    return folder
+
+
+def command(*arguments):
+    return [sys.executable, "-m", "otx_opt.cli", *map(str, arguments)]
+
+
+def cli(*arguments, **environment):
+    return subprocess.run(command(*arguments), capture_output=True, text=True, cwd=ROOT, env=os.environ | environment)
+
+
+def python(code, *arguments):
+    """Runs code in a new process, and returns what it printed."""
+    done = subprocess.run([sys.executable, "-c", code, *map(str, arguments)], capture_output=True, text=True, cwd=ROOT)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def set_flags(options=OPTIONS):
+    return [part for key, value in options.items() for part in ("--set", f"{key}={value}")]
