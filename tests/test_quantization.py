@@ -13,6 +13,7 @@ from otx_opt.deploy.ir import entity_model
 from otx_opt.deploy.runtime import CompiledModel, layer_name
 from otx_opt.modifiers.quantization.channel_ranges import with_channel_ranges
 from otx_opt.modifiers.quantization.float_layers import Rewiring
+from otx_opt.modifiers.quantization.linear_layers import as_convolutions, token_layers
 from otx_opt.modifiers.quantization.post_training import is_transformer
 from tests import tiny
 
@@ -126,3 +127,21 @@ def test_rewiring_every_layer_gives_the_original_back(transformer):
     name = "blocks.0.mlp.fc2" if transformer else "2.first.0"
     layer = next(each for each in rewiring.layers if layer_name([each]) == name)
     assert 1e-5 < error(rewiring.only_quantized(layer), graph) < error(int8, graph)
+
+
+def test_linear_layers_as_convolutions_give_the_same_outputs():
+    torch.manual_seed(0)
+    module = timm.create_model("test_vit", img_size=32, patch_size=4, depth=1)
+    for name, parameter in module.named_parameters():
+        if name.endswith("bias"):
+            nn.init.normal_(parameter)
+    graph = Network(module, tiny.PREPROCESSING).export()
+    rewritten = as_convolutions(graph)
+    assert (len(token_layers(graph)), token_layers(rewritten)) == (4, [])
+    assert error(rewritten, graph) < 1e-5
+
+    int8 = quantized(rewritten, model_type=nncf.ModelType.TRANSFORMER)
+    kernels = {layer.name: (layer.kind, layer.precision) for layer in CompiledModel(int8).layers()}
+    assert kernels["blocks.0.mlp.fc1"] == ("Convolution", "INT8")
+    rewiring = Rewiring(int8, as_convolutions(graph))
+    assert error(rewiring.in_float(set().union(*rewiring.layers.values())), graph) < 1e-5

@@ -13,7 +13,7 @@ import torch
 
 from otx_opt.deploy.runtime import CompiledModel, layer_name
 from otx_opt.deploy.timing import profile_interleaved
-from otx_opt.modifiers.quantization.post_training import best_settings
+from otx_opt.modifiers.quantization.post_training import best_settings, float_graph
 from otx_opt.search.gate import Proposal
 from otx_opt.search.job import Job
 
@@ -129,7 +129,7 @@ def keep_float_layers(job: Job, tries: int, ranking_images: int) -> None:
         job.control.note("No layers were kept in float, because nothing had been quantized.")
         return
     standings, quantized = job.gate.standings, job.gate.graph_of(start.name)
-    rewiring = Rewiring(quantized, job.network.export())
+    rewiring = Rewiring(quantized, float_graph(job, job.network)[0])
     harm = job.workspace.remember(f"harm-{start.name}", lambda: rank_layers(job, rewiring, quantized, ranking_images))
     harm_left = sum(harm.values()) - np.cumsum([0, *harm.values()])
 

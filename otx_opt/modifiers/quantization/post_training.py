@@ -11,6 +11,7 @@ from nncf.quantization.range_estimator import RangeEstimatorParameters, RangeEst
 
 from otx_opt.entities.report import Candidate
 from otx_opt.modifiers.quantization.channel_ranges import with_channel_ranges
+from otx_opt.modifiers.quantization.linear_layers import as_convolutions, convolutions_are_faster
 from otx_opt.modifiers.quantization.settings import QuantizationSettings
 from otx_opt.network.network import Network
 from otx_opt.quiet import errors_only
@@ -44,7 +45,10 @@ def is_transformer(graph: ov.Model) -> bool:
     )
 
 
-def nncf_arguments(settings: QuantizationSettings, transformer: bool) -> dict[str, Any]:
+def nncf_arguments(
+    settings: QuantizationSettings, transformer: bool, *, smooth_convolutions: bool = False
+) -> dict[str, Any]:
+    alpha = settings.smooth_quant_alpha
     estimator = getattr(RangeEstimatorParametersSet, settings.range_estimator.upper(), RangeEstimatorParameters())
     return {
         "preset": nncf.QuantizationPreset.MIXED if settings.asymmetric_activations else None,
@@ -54,20 +58,30 @@ def nncf_arguments(settings: QuantizationSettings, transformer: bool) -> dict[st
             overflow_fix=nncf.OverflowFix(settings.overflow_fix),
             disable_bias_correction=settings.bias_correction == "none",
             activations_range_estimator_params=estimator,
-            smooth_quant_alphas=nncf.AdvancedSmoothQuantParameters(matmul=settings.smooth_quant_alpha),
+            smooth_quant_alphas=nncf.AdvancedSmoothQuantParameters(
+                matmul=alpha, convolution=alpha if smooth_convolutions else -1
+            ),
         ),
     }
 
 
-def quantize(job: Job, network: Network, settings: QuantizationSettings, images: int | None = None) -> ov.Model:
+def float_graph(job: Job, network: Network) -> tuple[ov.Model, bool]:
+    """The graph to quantize, and whether its linear layers became convolutions."""
     graph = network.export()
+    with errors_only("nncf"):
+        rewritten = job.workspace.remember("convolutions-are-faster", lambda: convolutions_are_faster(graph))
+    return (as_convolutions(graph) if rewritten else graph), rewritten
+
+
+def quantize(job: Job, network: Network, settings: QuantizationSettings, images: int | None = None) -> ov.Model:
+    graph, rewritten = float_graph(job, network)
     calibration = Calibration(job, network, images or job.options.pot_parameters.stat_subset_size)
     with errors_only("nncf"):
         quantized = nncf.quantize(
             graph,
             nncf.Dataset(calibration),
             subset_size=len(calibration),
-            **nncf_arguments(settings, is_transformer(graph)),
+            **nncf_arguments(settings, is_transformer(graph), smooth_convolutions=rewritten),
         )
     return with_channel_ranges(quantized, graph, calibration) if settings.channel_ranges else quantized
 
