@@ -64,7 +64,9 @@ def with_accuracy_control(graph: ov.Model, bench: Bench, preprocessing: Preproce
         return float(np.mean([compiled(image)[0].argmax() == target for image, target in data]))
 
     validation = nncf.Dataset(pairs, lambda pair: pair[0])
-    return nncf.quantize_with_accuracy_control(graph, bench.calibration(preprocessing), validation, accuracy, max_drop=0.01)
+    return nncf.quantize_with_accuracy_control(
+        graph, bench.calibration(preprocessing), validation, accuracy, max_drop=0.01
+    )
 
 
 def vit(data: Path, out: Path) -> None:

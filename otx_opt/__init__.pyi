@@ -46,5 +46,6 @@ from .task.interface import IOptimizationTask as IOptimizationTask
 from .verbs import evaluate as evaluate
 from .verbs import load_module as load_module
 from .verbs import optimize as optimize
+from .verbs import pick as pick
 from .verbs import predict as predict
 from .verbs import train as train

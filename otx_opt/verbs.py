@@ -83,6 +83,18 @@ def train(
     return entity
 
 
+def pick(
+    result: Location | ModelEntity, candidate: str, *, max_drop: float | None = None, out: Location | None = None
+) -> ModelEntity:
+    """Makes an entity of another candidate on a finished job's front. It must keep the budget, or `max_drop`."""
+    from otx_opt.task.picking import pick_candidate
+
+    entity = pick_candidate(Path(result) if isinstance(result, str) else result, candidate, max_drop)
+    if out:
+        entity.save(out)
+    return entity
+
+
 def evaluate(
     model: Location | ModelEntity, data: Any, *, split: str | None = None, labels: Location | None = None
 ) -> dict[str, Any]:

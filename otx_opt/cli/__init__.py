@@ -21,6 +21,7 @@ for command in (
     jobs.optimize,
     inspection.evaluate,
     inspection.predict,
+    jobs.pick,
     jobs.run,
     inspection.presets,
     inspection.tasks,

@@ -4,12 +4,15 @@ import json
 import time
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from typer import Option
+from typer import Argument, Option
 
 from otx_opt.errors import BudgetNotMet
+
+if TYPE_CHECKING:
+    from otx_opt.entities.report import Report
 
 Model = Annotated[
     str | None,
@@ -90,6 +93,18 @@ def run(
     _train(arguments, out, resume=resume, verbose=verbose, started=started)
 
 
+def pick(
+    result: Annotated[Path, Argument(metavar="MODEL_DIR", help="The --out of a finished job.")],
+    candidate: Annotated[str, Argument(metavar="CANDIDATE", help="A name on the front in its report.")],
+    out: Out,
+    max_drop: Annotated[float | None, Option(metavar="POINTS", help="In place of the job's budget.")] = None,
+) -> None:
+    """Make an entity of another candidate, without searching again."""
+    from otx_opt import verbs
+
+    _show(verbs.pick(result, candidate, max_drop=max_drop, out=out).report, out)
+
+
 def demo(
     out: Annotated[Path | None, Option(help="A new folder.", show_default="out/demo, or the next free name")] = None,
     verbose: Verbose = False,
@@ -112,11 +127,8 @@ def demo(
 
 
 def _optimize(arguments: dict[str, Any], out: Path, **display: Any) -> None:
-    from rich.console import Console
-
     from otx_opt import verbs
     from otx_opt.cli.display import showing_progress
-    from otx_opt.report.terminal import summary
 
     try:
         with showing_progress(**display) as parameters:
@@ -124,11 +136,20 @@ def _optimize(arguments: dict[str, Any], out: Path, **display: Any) -> None:
     except BudgetNotMet as error:
         if error.report is None:
             raise
-        Console().print(summary(error.report))
-        print(f"Report: {out / 'report.html'}")
+        _show(error.report, out)
         raise typer.Exit(error.exit_status) from None
+    _show(report, out)
+
+
+def _show(report: "Report", out: Path) -> None:
+    from rich.console import Console
+
+    from otx_opt.report.terminal import summary
+
     Console().print(summary(report))
-    print(f"Model: {out / 'openvino.xml'}\nReport: {out / 'report.html'}")
+    if report.verdict == "accepted":
+        print(f"Model: {out / 'openvino.xml'}")
+    print(f"Report: {out / 'report.html'}")
 
 
 def _train(arguments: dict[str, Any], out: Path, **display: Any) -> None:

@@ -44,6 +44,8 @@ class Candidate(Figures):
     speedup_interval: Interval = (1, 1)
     within_budget: bool = False
     on_front: bool = False
+    kept: bool = False
+    """Its files are under candidates/, and `otx-opt pick` can make an entity of it."""
     seconds: float = 0
     """When it was judged, counted from the start of the job."""
 

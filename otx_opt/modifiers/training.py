@@ -32,6 +32,8 @@ class Distil(Modifier):
     hardness: float = Field(1, ge=0, le=1)
     """The teacher's share of the loss. Labels get the rest."""
     temperature: float = Field(2, gt=0)
+    features: float = Field(0, ge=0)
+    """The weight of matching what the last layer reads, which says far more than a few outputs do."""
     smallest_crop: float = Field(0.35, gt=0, le=1)
     """As a share of the image's area. The teacher sees the same crop, so it can be bold."""
     crops_per_image: int | None = Field(None, ge=1)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
+from otx_opt.network.head import Head
 from otx_opt.runner.hooks import record_epoch
 from otx_opt.runner.runner import Augmentation, Batch, Hook, Runner
 
@@ -43,10 +44,23 @@ class DistilHook(Hook):
         flip = runner.augmentation.flip or self._options.hardness == 1
         runner.augmentation = Augmentation(self._options.smallest_crop, flip, self._options.crops_per_image)
 
+    def on_ready(self, runner: Runner) -> None:
+        self._head = Head(runner.job.network)
+
+    def before_step(self, runner: Runner) -> None:
+        # Attached for one step at a time, so that copies and exports of the model do not carry it.
+        self._watcher = self._head.layer.register_forward_hook(self._head.record)
+
     def loss(self, runner: Runner, batch: Batch, outputs: torch.Tensor, loss: torch.Tensor) -> torch.Tensor:
-        taught = torch.from_numpy(runner.job.teacher.outputs(batch.views))
-        distilled = runner.job.problem.distillation_loss(outputs, taught, self._options.temperature)
-        return (1 - self._options.hardness) * loss + self._options.hardness * distilled
+        self._watcher.remove()
+        job, options = runner.job, self._options
+        answers = job.teacher.answers(batch.views)
+        distilled = job.problem.distillation_loss(outputs, torch.from_numpy(answers.outputs), options.temperature)
+        if options.features and answers.features.size and job.teacher.shares_features:
+            wanted = torch.from_numpy(answers.features[:, job.network.features or slice(None)])
+            error = (self._head.inputs.flatten(1) - wanted).square().mean() / wanted.var(0).mean().clamp_min(1e-12)
+            distilled = distilled + options.features * error
+        return (1 - options.hardness) * loss + options.hardness * distilled
 
 
 class KeepBestHook(Hook):

@@ -33,6 +33,8 @@ class Network:
     edits: Edits = field(default_factory=Edits)
     methods: list[str] = field(default_factory=list)
     """Names of the `OptimizationMethod`s that made it from the original."""
+    features: list[int] | None = None
+    """If pruning took some, which of the starting model's last features its last layer still reads."""
     revision: str = "start"
     """Names these weights within a job."""
 
@@ -41,6 +43,9 @@ class Network:
         if self.module is None:
             raise InputError("This step needs a PyTorch model, and the job's model is an ONNX or IR file.")
         return self.module
+
+    def add_method(self, method: str) -> None:
+        self.methods = list(dict.fromkeys([*self.methods, method]))
 
     def revised(self, revision: str, **changes: Any) -> Self:
         """The same network under a new name, because its weights have changed or are about to."""

@@ -25,6 +25,7 @@ def network_state(network: Network) -> dict[str, Any]:
     state: dict[str, Any] = {
         "architecture": network.architecture,
         "edits": network.edits.model_dump(mode="json"),
+        "features": network.features,
         "state_dict": {key: tensor for key, tensor in tensors.items() if not key.startswith(QUANTIZERS)},
     }
     if hasattr(network.module, QUANTIZERS):

@@ -63,7 +63,9 @@ class Runner:
         # Batch norm cannot train on one sample, so a last batch of one is dropped.
         self.steps_per_epoch = math.ceil((len(job.splits.train) - 1) / self.batch_size)
         self.total_steps = epochs * self.steps_per_epoch
-        self.seconds_allowed = math.inf
+        self.seconds_kept_back = 2 * job.gate.judging_seconds
+        """For judging the result within the job's time limit."""
+        self._seconds_allowed = math.inf
         self.frozen_batch_norm = False
         self.should_stop = False
         self.step = 0
@@ -83,7 +85,7 @@ class Runner:
     @property
     def position(self) -> float:
         """0-1 through the run, by steps or by time, whichever ends it first."""
-        return min(1.0, max(self.step / self.total_steps, self.seconds_used / self.seconds_allowed))
+        return min(1.0, max(self.step / self.total_steps, self.seconds_used / self._seconds_allowed))
 
     def run(self) -> None:
         for hook in self.hooks:
@@ -93,8 +95,7 @@ class Runner:
         self.optimizer = torch.optim.AdamW(trainable, lr=1e-4, weight_decay=0, fused=True)
         for hook in self.hooks:
             hook.on_ready(self)
-        left = self.job.control.remaining - 2 * self.job.gate.judging_seconds
-        self.seconds_allowed = min(self.seconds_allowed, self.seconds_used + max(left, 1e-3))
+        self._seconds_allowed = self.seconds_used + max(self.job.control.remaining - self.seconds_kept_back, 1e-3)
         while self.position < 1 and not self.should_stop:
             self._train_epoch()
         self.module.eval()

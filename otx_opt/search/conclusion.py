@@ -28,13 +28,16 @@ def conclude(job: Job, preset: str, *, out_of_time: bool, scored_test_sets: Coll
     shown = chosen or standings.nearest()
     test = _score_test_split(job, chosen, scored_test_sets) if chosen and job.splits.test else None
     failed_test = test is not None and test.drop_interval[0] > goal.budget
-    for candidate in standings.front():
-        candidate.on_front = True
+    accepted = chosen if not failed_test else None
+    front = {candidate.name for candidate in standings.front()}
+    for candidate in standings:
+        candidate.on_front = candidate.name in front
+        candidate.kept = candidate is not accepted and (candidate.on_front or candidate is shown)
 
     if out_of_time:
         job.control.note("The time limit ended the search.")
-    if chosen and not failed_test:
-        reason = accepted_reason(chosen, goal)
+    if accepted:
+        reason = accepted_reason(accepted, goal)
     elif test:
         reason = f"On the test split the model loses {test.drop:.2f} points, clearly past the budget."
     else:
@@ -45,7 +48,7 @@ def conclude(job: Job, preset: str, *, out_of_time: bool, scored_test_sets: Coll
         stored = job.workspace.candidate_folder(shown.name) / "inspection.json"
         inspection = Inspection.model_validate_json(stored.read_bytes())
     return Report(
-        verdict="accepted" if chosen and not failed_test else "not_met",
+        verdict="accepted" if accepted else "not_met",
         reason=reason,
         metric=job.problem.metric.name,
         budget=goal.budget,

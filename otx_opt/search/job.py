@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from otx_opt.entities.preprocessing import Preprocessing
 from otx_opt.network.network import Network
 from otx_opt.problem import Problem
 from otx_opt.search.control import Control
-from otx_opt.search.gate import BASELINE, Gate
+from otx_opt.search.gate import Gate
 from otx_opt.search.teacher import Teacher
 from otx_opt.search.workspace import Workspace
 
@@ -31,10 +30,7 @@ class Job:
     workspace: Workspace
     gate: Gate
     may_train: bool
-
-    @cached_property
-    def teacher(self) -> Teacher:
-        return Teacher(self.gate.graph_of(BASELINE), self.gate.baseline_preprocessing)
+    teacher: Teacher
 
     def training_inputs(self, count: int, preprocessing: Preprocessing, step: str) -> Iterator[np.ndarray]:
         """The first `count` training images, unaugmented and one at a time, shown as a step of progress."""

@@ -81,7 +81,7 @@ def optimized_result(
         result.methods = chosen.methods
         result.files |= _ir_files(job, chosen.name, "")
     for other in report.candidates:
-        if other is not chosen and (other.on_front or other.name == report.candidate):
+        if other.kept:
             prefix, folder = f"candidates/{other.name}/", job.workspace.candidate_folder(other.name)
             result.files |= _ir_files(job, other.name, prefix)
             result.files[prefix + "inspection.json"] = (folder / "inspection.json").read_bytes()

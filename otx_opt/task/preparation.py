@@ -28,6 +28,7 @@ from otx_opt.search.control import Control
 from otx_opt.search.gate import Gate
 from otx_opt.search.job import Job
 from otx_opt.search.standings import Goal
+from otx_opt.search.teacher import Teacher
 from otx_opt.search.workspace import Workspace
 
 _EXPORT_CHECK_IMAGES = 8
@@ -76,18 +77,9 @@ def open_job(
             loader = ImageLoader()
             goal = Goal(options.budget, options.job.objective, options.job.latency_target_ms)
             gate = Gate(problem, dataset.label_schema, splits.validation, goal, loader, workspace, control)
-            yield Job(
-                problem,
-                options,
-                network,
-                dataset.label_schema,
-                splits,
-                loader,
-                control,
-                workspace,
-                gate,
-                may_train,
-            )
+            parts = (splits, loader, control, workspace, gate)
+            teacher = Teacher(gate, shares_features=not network.edits.resized)
+            yield Job(problem, options, network, dataset.label_schema, *parts, may_train, teacher)
         except InputError:
             workspace.discard()  # other input makes it another job
             raise

@@ -91,6 +91,6 @@ class AwareTrainingHook(Hook):
         for batch in job.control.track("Adapting batch norm", batches, len(batches)):
             outputs = torch.from_numpy(job.network.run(batch.images.numpy()))
             error += float(
-                job.problem.distillation_loss(outputs, torch.from_numpy(job.teacher.outputs(batch.views)), 1)
+                job.problem.distillation_loss(outputs, torch.from_numpy(job.teacher.answers(batch.views).outputs), 1)
             )
         return error

@@ -1,0 +1,50 @@
+"""Predicts the speed and distance of settings not yet tried, from those that were."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from otx_opt.modifiers.pruning.planning import Plan
+
+
+@dataclass(frozen=True)
+class Point:
+    """A setting with its figures, measured or predicted."""
+
+    size: tuple[int, int]
+    level: int
+    """An index into the plans. 0 takes nothing."""
+    speedup: float
+    distance: float
+
+
+def forecast(plans: Sequence[Plan], measured: Sequence[Point]) -> list[Point]:
+    """Every untried level at each input size that was measured unpruned, once any level has been."""
+    unpruned = {point.size: point for point in measured if point.level == 0}
+    pruned = sorted((point for point in measured if point.level), key=lambda point: point.level)
+    if not pruned:
+        return []
+    harms = np.log([plan.harm + 1e-30 for plan in plans])
+    gains = np.log([plan.speedup for plan in plans])
+    tried = {(point.size, point.level) for point in measured}
+    points = []
+    for size, start in unpruned.items():
+        # Harm and planned speed are right only up to factors, which the nearest measurements supply.
+        known = [point for point in pruned if point.size == size] or pruned
+        levels = [point.level for point in known]
+        added = [max(point.distance - unpruned[point.size].distance, 0.1 * point.distance, 1e-9) for point in known]
+        gained = np.log([point.speedup / unpruned[point.size].speedup for point in known])
+        cost = np.interp(harms, harms[levels], np.log(np.maximum.accumulate(added)) - harms[levels])
+        realized = np.clip(gained.sum() / gains[levels].sum(), 0.3, 1.2)
+        points += [
+            Point(
+                size,
+                level,
+                start.speedup * float(np.exp(realized * gains[level])),
+                start.distance + float(np.exp(cost[level] + harms[level])),
+            )
+            for level in range(1, len(plans))
+            if (size, level) not in tried
+        ]
+    return points

@@ -1,0 +1,152 @@
+"""Which channels must go together, and taking them out for real."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch_pruning
+from torch import Tensor, nn
+from torch_pruning.ops import OPTYPE
+
+from otx_opt.network.edits import SIZE_ATTRIBUTES
+from otx_opt.network.network import Network
+
+_OBSTACLES = {
+    OPTYPE.OUTPUT: "the model's outputs",
+    OPTYPE.PARAMETER: "a parameter outside any layer",
+    OPTYPE.SPLIT: "a split",
+    OPTYPE.UNBIND: "a split",
+    OPTYPE.MHA: "attention",
+    OPTYPE.LN: "a norm across channels",
+    OPTYPE.GN: "a norm across channels",
+}
+
+
+@dataclass(eq=False)
+class Member:
+    """One side of one layer in a group."""
+
+    layer: str
+    reads: bool
+    """True if the layer sums over these channels, false if it produces or passes them."""
+    channels: Tensor
+    """A row for each of the group's channels: its places in this layer. Several after a flatten."""
+    cut: Callable[[nn.Module, list[int]], object]
+
+
+@dataclass(eq=False)
+class ChannelGroup:
+    name: str
+    size: int
+    members: list[Member]
+
+    @property
+    def readers(self) -> list[Member]:
+        return [member for member in self.members if member.reads]
+
+
+Kept = dict[tuple[str, bool], Tensor]
+"""By layer and side (`Member.reads`), the positions that its remaining channels had before."""
+
+
+def find_groups(network: Network) -> tuple[list[ChannelGroup], dict[str, str]]:
+    """The groups that a dry run shows to be safe, and for each of the others, the reason."""
+    module = copy.deepcopy(network.torch_module).eval().requires_grad_(True)
+    names = {layer: name for name, layer in module.named_modules()}
+    calls: dict[nn.Module, int] = defaultdict(int)
+    for layer in names:
+        layer.register_forward_pre_hook(lambda layer, _: calls.__setitem__(layer, calls[layer] + 1))
+    with torch.enable_grad():
+        graph = torch_pruning.DependencyGraph().build_dependency(
+            module, network.example_input(), forward_fn=lambda model, images: model(images), verbose=False
+        )
+
+    groups, skipped = [], {}
+    for coupled in graph.get_all_groups():
+        group, obstacle = _as_data(coupled, graph, names, calls)
+        if obstacle == _OBSTACLES[OPTYPE.OUTPUT]:
+            continue
+        if obstacle:
+            skipped[group.name] = obstacle
+        elif group.readers:
+            groups.append(group)
+    sound = _sound_groups(network, groups)
+    skipped |= {group.name: "an operation that depends on their number" for group in groups if group not in sound}
+    order = list(names.values())
+    return sorted(sound, key=lambda group: order.index(group.name)), skipped
+
+
+def remove_channels(network: Network, groups: Sequence[ChannelGroup], removed: Mapping[str, Tensor]) -> Kept:
+    """Shrinks `network` in place. All cuts to one side of a layer are made at once, since each shifts the rest."""
+    module = network.torch_module
+    cuts: dict[tuple[str, bool], tuple[Member, set[int]]] = {}
+    for group in groups:
+        for member in group.members if len(removed.get(group.name, ())) else ():
+            _, places = cuts.setdefault((member.layer, member.reads), (member, set()))
+            places.update(member.channels[removed[group.name]].flatten().tolist())
+    kept = {}
+    for (name, reads), (member, places) in cuts.items():
+        layer: Any = module.get_submodule(name)
+        width = layer.weight.shape[int(reads)] if layer.weight is not None else layer.num_features
+        kept[name, reads] = torch.tensor(sorted(set(range(width)) - places))
+        member.cut(layer, sorted(places))
+        network.edits.resized[name] = {key: getattr(layer, key) for key in SIZE_ATTRIBUTES if hasattr(layer, key)}
+        network.add_method("FILTER_PRUNING")
+    return kept
+
+
+def _as_data(
+    coupled: Any, graph: Any, names: Mapping[nn.Module, str], calls: Mapping[nn.Module, int]
+) -> tuple[ChannelGroup, str | None]:
+    root = coupled[0]
+    group = ChannelGroup(names[root.dep.target.module], len(root.idxs), [])
+    for item in coupled:
+        layer = item.dep.target.module
+        if obstacle := _OBSTACLES.get(item.dep.target.type):
+            return group, obstacle
+        if not isinstance(layer, nn.Module) or layer not in names:
+            continue
+        depthwise = isinstance(layer, nn.Conv2d) and 1 < layer.groups == layer.in_channels == layer.out_channels
+        if calls[layer] > 1:
+            return group, "a layer that is used more than once"
+        if getattr(layer, "groups", 1) > 1 and not depthwise:
+            return group, "a grouped convolution"
+        if not isinstance(layer, nn.Conv2d | nn.Linear | nn.modules.batchnorm._BatchNorm | nn.PReLU):
+            return group, f"a {type(layer).__name__}"
+        if isinstance(layer, nn.PReLU) and layer.num_parameters == 1:
+            continue
+        roots = torch.tensor(item.root_idxs)
+        if len(roots.bincount(minlength=group.size).unique()) > 1:
+            return group, "a layer that takes only some of them"
+        channels = torch.tensor(item.idxs)[roots.argsort(stable=True)].view(group.size, -1)
+        reads = not graph.is_out_channel_pruning_fn(item.dep.handler)
+        group.members.append(Member(names[layer], reads, channels, item.dep.handler))
+    return group, None
+
+
+def _sound_groups(network: Network, groups: list[ChannelGroup]) -> list[ChannelGroup]:
+    """Halves the list until the groups at fault are found."""
+    if not groups or _cut_equals_mask(network, groups):
+        return groups
+    half = len(groups) // 2
+    return _sound_groups(network, groups[:half]) + _sound_groups(network, groups[half:]) if half else []
+
+
+def _cut_equals_mask(network: Network, groups: Sequence[ChannelGroup]) -> bool:
+    """Cutting channels must give exactly what ignoring them gives. Otherwise the graph was misread."""
+    removed = {group.name: torch.arange(1, group.size, 4) for group in groups}
+    cut, masked = network.cloned("cut"), network.cloned("masked")
+    images = network.example_input(2).numpy()
+    try:
+        remove_channels(cut, groups, removed)
+        for group in groups:
+            for reader in group.readers:
+                weight = masked.torch_module.get_parameter(f"{reader.layer}.weight")
+                weight.data[:, reader.channels[removed[group.name]].flatten()] = 0
+        outputs, expected = cut.run(images), masked.run(images)
+    except Exception:  # whatever the user's forward() raises
+        return False
+    return outputs.shape == expected.shape and abs(outputs - expected).max() <= 1e-3 * abs(expected).max()

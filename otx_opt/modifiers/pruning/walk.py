@@ -1,0 +1,88 @@
+"""Runs a model one stretch at a time over many images, so that a layer can be changed before the next sees it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+_aten = torch.ops.aten
+
+
+class Walk:
+    def __init__(self, module: nn.Module, batches: Sequence[Tensor]) -> None:
+        """All batches have one size. Weights are read from `module` as they are at each moment."""
+        program = torch.export.export(module.eval(), (batches[0].float(),), strict=False)
+        signature = program.graph_signature
+        self._module, self._constants = module, program.constants
+        self._stored = {
+            **signature.inputs_to_parameters,
+            **signature.inputs_to_buffers,
+            **signature.inputs_to_lifted_tensor_constants,
+        }
+        self._nodes = [node for node in program.graph.nodes if node.op == "call_function"]
+        self._places = {node: place for place, node in enumerate(self._nodes)}
+        self._position = 0
+        (image,) = (node for node in program.graph.nodes if node.name in signature.user_inputs)
+        self._live: list[dict[fx.Node, Any]] = [{image: batch} for batch in batches]
+        self.layers = {
+            self._stored[node.args[1].name].removesuffix(".weight"): node
+            for node in self._nodes
+            if node.target in (_aten.conv2d.default, _aten.linear.default) and node.args[1].name in self._stored
+        }
+        """The call of each convolution and linear layer, in the order that they run."""
+
+    def advance(self, stop: fx.Node, check: Callable[[], None]) -> Iterator[Callable[[fx.Node], Tensor]]:
+        """Runs up to `stop`. For each batch, yields a function that gives the value of it or of a live node."""
+        end = self._places[stop]
+        for index, stored in enumerate(self._live):
+            check()
+            values = {node: _as(value, torch.float32) for node, value in stored.items()}
+            for place in range(self._position, end):
+                values[self._nodes[place]] = self._evaluate(self._nodes[place], values)
+                values = {node: value for node, value in values.items() if self._is_needed(node, place + 1)}
+            # Half the memory, and far more precision than INT8 will leave.
+            self._live[index] = {node: _as(value, torch.bfloat16) for node, value in values.items()}
+            yield lambda node, values=values: values[node] if node in values else self._evaluate(node, values)
+        self._position = end
+
+    def norm_after(self, layer: fx.Node) -> nn.Module | None:
+        norm = _only_user(layer)
+        if norm is None or norm.target != _aten.batch_norm.default or not isinstance(norm.args[3], fx.Node):
+            return None
+        return self._module.get_submodule(self._stored[norm.args[3].name].removesuffix(".running_mean"))
+
+    def shortcut_of(self, layer: fx.Node) -> fx.Node | None:
+        """What the layer's output is added to, if that is known before the layer runs."""
+        branch = _only_user(layer) if self.norm_after(layer) else layer
+        while (user := _only_user(branch)) and user.target == _aten.dropout.default:
+            branch = user
+        if user is None or user.target not in (_aten.add.Tensor, _aten.add_.Tensor) or user.kwargs:
+            return None
+        other = user.args[0] if user.args[1] is branch else user.args[1]
+        earlier = other in self._places and self._places[other] < self._places[layer]
+        return other if earlier and other.meta["val"].shape == layer.meta["val"].shape else None
+
+    def _is_needed(self, node: fx.Node, place: int) -> bool:
+        return any(self._places.get(user, place) >= place for user in node.users)
+
+    def _evaluate(self, node: fx.Node, values: dict[fx.Node, Any]) -> Any:
+        arguments, options = fx.node.map_arg(
+            (node.args, node.kwargs), lambda each: values[each] if each in values else self._tensor(each.name)
+        )
+        return node.target(*arguments, **options)
+
+    def _tensor(self, input_name: str) -> Tensor:
+        name = self._stored[input_name]
+        if name in self._constants:
+            return self._constants[name]
+        owner, _, attribute = name.rpartition(".")
+        return getattr(self._module.get_submodule(owner), attribute)
+
+
+def _only_user(node: fx.Node | None) -> fx.Node | None:
+    return next(iter(node.users)) if node is not None and len(node.users) == 1 else None
+
+
+def _as(value: Any, dtype: torch.dtype) -> Any:
+    return value.to(dtype) if isinstance(value, Tensor) and value.is_floating_point() else value

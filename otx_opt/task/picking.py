@@ -1,0 +1,84 @@
+"""Makes an entity of a candidate that a finished job kept."""
+
+import io
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from otx_opt.deploy.ir import IR_FILES
+from otx_opt.entities.hyperparameters import Hyperparameters
+from otx_opt.entities.labels import LabelSchemaEntity
+from otx_opt.entities.model import MANIFEST, ModelConfiguration, ModelEntity, ModelOptimizationType
+from otx_opt.entities.report import Inspection, Report, figures_of
+from otx_opt.entities.schema import merged
+from otx_opt.errors import BudgetNotMet, InputError, unknown_name
+from otx_opt.files import parse_yaml
+from otx_opt.network.storage import BASELINE_FOLDER
+from otx_opt.search.conclusion import accepted_reason
+from otx_opt.search.standings import Goal
+from otx_opt.task.packaging import Result, config_text, modelinfo, report_files, weights_key
+
+
+def pick_candidate(source: ModelEntity | Path, name: str, max_drop: float | None) -> ModelEntity:
+    parent, read = _open(source)
+    report = Report.model_validate_json(read("report.json"))
+    kept = {each.name: each for each in report.candidates if each.kept}
+    if name not in kept:
+        raise InputError(unknown_name("kept candidate", name, kept) if kept else "This job kept no other candidates.")
+    if name == report.candidate and report.test:
+        raise BudgetNotMet(report.reason, report)
+
+    config = parse_yaml(read("config.yaml").decode(), "config.yaml")
+    changes = {} if max_drop is None else {"nncf_optimization.maximal_accuracy_degradation": max_drop}
+    options = Hyperparameters.parse(merged({key: config.pop(key) for key in Hyperparameters.model_fields}, changes))
+    chosen, goal = kept[name], Goal(options.budget, report.objective)
+    if not goal.within_budget(chosen):
+        raise BudgetNotMet(
+            f"{name} has a drop of {chosen.drop:.2f} measured and {chosen.expected_drop:.2f} expected, past the "
+            f"budget of {goal.budget:g}. To take it all the same, raise the budget with --max-drop."
+        )
+    if not goal.fast_enough(chosen):
+        raise BudgetNotMet(f"{name} is not measurably faster than the original.")
+
+    own = torch.load(io.BytesIO(read("weights.pth")), weights_only=True) if parent else {}
+    if parent and chosen.weights == report.lineage()[-1].weights:
+        state = own["model"]
+    else:
+        state = torch.load(io.BytesIO(read(weights_key(chosen.weights))), weights_only=True)
+    for each in report.candidates:
+        each.within_budget, each.kept = goal.within_budget(each), False
+    verdict = {"verdict": "accepted", "reason": accepted_reason(chosen, goal), "budget": goal.budget}
+    inspection = Inspection.model_validate_json(read(f"candidates/{name}/inspection.json"))
+    report = report.model_copy(
+        update=verdict | figures_of(chosen) | {"inspection": inspection, "test": None, "latency_target_ms": None}
+    )
+    report.notes = [*report.notes, f"{name} was picked from a finished search."]
+
+    files = {key: read(key) for key in ("label_schema.json", *(BASELINE_FOLDER + each for each in IR_FILES))}
+    files |= {each: read(f"candidates/{name}/{each}") for each in IR_FILES}
+    configuration = ModelConfiguration(options, LabelSchemaEntity.from_json(files["label_schema.json"]))
+    trains = bool(state) and not config["post_training_only"]
+    result = Result(
+        task=config["task"],
+        configuration=configuration,
+        files=files | report_files(report) | {"config.yaml": config_text(config, options)},
+        modelinfo=own | modelinfo(state, configuration, chosen.input_size),
+        optimization_type=ModelOptimizationType.NNCF if trains else ModelOptimizationType.POT,
+        methods=chosen.methods,
+        parent=parent.id if parent else None,
+        scored_test_sets=parent.scored_test_sets if parent else [],
+    )
+    entity = ModelEntity()
+    result.fill(entity, result.modelinfo)
+    return entity
+
+
+def _open(source: ModelEntity | Path) -> tuple[ModelEntity | None, Callable[[str], bytes]]:
+    """A job that missed its budget left files, but no entity."""
+    if isinstance(source, Path) and (source / "report.json").exists() and not (source / MANIFEST).exists():
+        return None, lambda key: (source / key).read_bytes()
+    entity = source if isinstance(source, ModelEntity) else ModelEntity.load(source)
+    if not entity.is_optimized():
+        raise InputError("This model was trained, not optimized, so it has no candidates.")
+    return entity, entity.get_data
