@@ -47,7 +47,7 @@ _PlainLoader.add_constructor(_INT, lambda _, node: int(node.value))
 
 def parse_yaml(text: str, source: str) -> Any:
     try:
-        return yaml.load(text, _PlainLoader)
+        return yaml.load(text.replace("\xa0", " "), _PlainLoader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{source}{line} is not valid YAML: {error.problem}.") from error

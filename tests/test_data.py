@@ -120,7 +120,7 @@ def test_class_without_a_folder_shifts_nothing(folder, tmp_path):
 
 @given(
     st.lists(st.text("abcé1", min_size=1, max_size=5), min_size=2, max_size=6, unique=True),
-    st.sampled_from([" ", "\t", ",", ": ", ";"]),
+    st.sampled_from([" ", "\xa0", "\t", ",", ": ", ";"]),
     st.sampled_from(["\n", "\r\n", "\n\n"]),
 )
 def test_label_files_with_descriptions(tmp_path_factory, names, separator, line_end):

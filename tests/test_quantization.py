@@ -60,6 +60,8 @@ def test_impossible_budget_tries_every_step_and_is_not_met(model, data, tmp_path
     assert json.loads((tmp_path / "out/report.json").read_text())["verdict"] == "not_met"
     assert not {"openvino.xml", "model.json"} & {path.name for path in (tmp_path / "out").iterdir()}
     assert (tmp_path / "out/candidates" / report.candidate / "openvino.xml").exists()
+    picked = otx_opt.pick(tmp_path / "out", report.candidate, max_drop=10)
+    assert otx_opt.evaluate(picked, data)["score"] == report.optimized.score
 
 
 def test_post_training_only_never_trains(model, data):

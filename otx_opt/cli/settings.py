@@ -16,6 +16,7 @@ def job_arguments(
 ) -> dict[str, Any]:
     """The keyword arguments of `optimize` or `train`."""
     stored = merged({}, read_yaml(config)) if config else {}
+    stored = {key: value for key, value in stored.items() if value is not None}  # a heading with nothing under it
     arguments = {key: stored.pop(key, None) for key in ("task", "model", *_PATHS, "post_training_only")}
     if config:
         for key in _PATHS:
@@ -30,7 +31,7 @@ def job_arguments(
     chooses_preset = (
         flags.get("preset") or "preset" in changes.get("job", {}) or any("enable" in key for key in switches)
     )
-    if chooses_preset and "name" in (stored.get("recipe") or {}):
+    if chooses_preset and "name" in stored.get("recipe", {}):
         del stored["recipe"]
     if recipe:
         if flags.get("preset"):

@@ -16,7 +16,7 @@ _COLOR_KEYS = ("red", "green", "blue")
 
 def label_key(name: str) -> str:
     """Equal for two spellings of one class: macOS decomposes accents, and people vary case and spaces."""
-    return unicodedata.normalize("NFC", name).casefold().replace("_", " ").strip()
+    return " ".join(unicodedata.normalize("NFC", name).casefold().replace("_", " ").split())
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,9 @@ class Head:
 
     def __init__(self, network: Network) -> None:
         module = network.torch_module
-        names = {layer: name for name, layer in module.named_modules() if isinstance(layer, nn.Conv2d | nn.Linear)}
+        names: dict[nn.Module, str] = {
+            layer: name for name, layer in module.named_modules() if isinstance(layer, nn.Conv2d | nn.Linear)
+        }
         watchers = [layer.register_forward_hook(self.record) for layer in names]
         final = torch.from_numpy(network.run(network.example_input().numpy()))
         for watcher in watchers:

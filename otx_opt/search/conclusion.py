@@ -88,7 +88,7 @@ def accepted_reason(chosen: Candidate, goal: Goal) -> str:
     if chosen.drop_interval[1] > goal.budget:
         reason += (
             f" There are too few of them to confirm that by labels alone (the drop may reach "
-            f"{chosen.drop_interval[1]:.2f}); its distance from the original points to {chosen.expected_drop:.2f}."
+            f"{chosen.drop_interval[1]:.2f}); its distance from the original suggests {chosen.expected_drop:.2f}."
         )
     return reason
 

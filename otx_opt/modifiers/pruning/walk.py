@@ -1,6 +1,7 @@
 """Runs a model one stretch at a time over many images, so that a layer can be changed before the next sees it."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -43,7 +44,7 @@ class Walk:
                 values = {node: value for node, value in values.items() if self._is_needed(node, place + 1)}
             # Half the memory, and far more precision than INT8 will leave.
             self._live[index] = {node: _as(value, torch.bfloat16) for node, value in values.items()}
-            yield lambda node, values=values: values[node] if node in values else self._evaluate(node, values)
+            yield partial(self._evaluate, values=values)
         self._position = end
 
     def norm_after(self, layer: fx.Node) -> nn.Module | None:
@@ -59,7 +60,7 @@ class Walk:
             branch = user
         if user is None or user.target not in (_aten.add.Tensor, _aten.add_.Tensor) or user.kwargs:
             return None
-        other = user.args[0] if user.args[1] is branch else user.args[1]
+        other: Any = user.args[0] if user.args[1] is branch else user.args[1]
         earlier = other in self._places and self._places[other] < self._places[layer]
         return other if earlier and other.meta["val"].shape == layer.meta["val"].shape else None
 
@@ -67,10 +68,13 @@ class Walk:
         return any(self._places.get(user, place) >= place for user in node.users)
 
     def _evaluate(self, node: fx.Node, values: dict[fx.Node, Any]) -> Any:
+        if node in values:
+            return values[node]
+        operation: Any = node.target
         arguments, options = fx.node.map_arg(
             (node.args, node.kwargs), lambda each: values[each] if each in values else self._tensor(each.name)
         )
-        return node.target(*arguments, **options)
+        return operation(*arguments, **options)
 
     def _tensor(self, input_name: str) -> Tensor:
         name = self._stored[input_name]

@@ -14,7 +14,7 @@ _ADVICE = "List the model's classes in order, a line each, in a file for --label
 
 def read_labels(path: Path, folder_names: Collection[str]) -> LabelSchemaEntity:
     """Names may hold spaces, so the folders tell where a name ends and its description begins."""
-    lines = [line.strip(_SEPARATORS + "\xa0") for line in read_text(path).splitlines()]
+    lines = [line.strip(_SEPARATORS) for line in read_text(path).replace("\xa0", " ").splitlines()]
     lines = [line for line in lines if line]
     folders = {label_key(name): name for name in folder_names}
     whole_lines = {label_key(line.strip('"')) for line in lines}
