@@ -5,5 +5,5 @@ stages:
   fine_tune:
     epochs: 5
     modifiers:
-      learning_rate: {peak: 5.0e-4, warmup: 0.1, weight_decay: 0.01}
+      learning_rate: {peak: 5.0e-4, warmup: 0.1, weight_decay: 0.01, head_factor: 10}
       keep_best: {}

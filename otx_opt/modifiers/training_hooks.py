@@ -24,6 +24,13 @@ class LearningRateHook(Hook):
     def __init__(self, options: LearningRate) -> None:
         self._options = options
 
+    def on_ready(self, runner: Runner) -> None:
+        if self._options.head_factor != 1:
+            head, body = set(Head(runner.job.network).layer.parameters()), runner.optimizer.param_groups[0]
+            in_head = [parameter for parameter in body["params"] if parameter in head]
+            body["params"] = [parameter for parameter in body["params"] if parameter not in head]
+            runner.optimizer.add_param_group({"params": in_head, "factor": self._options.head_factor})
+
     def before_step(self, runner: Runner) -> None:
         peak = runner.job.options.learning_parameters.learning_rate or self._options.peak
         warmup, position = self._options.warmup, runner.position
@@ -32,7 +39,8 @@ class LearningRateHook(Hook):
         else:
             factor = (1 + math.cos(math.pi * (position - warmup) / (1 - warmup))) / 2
         for group in runner.optimizer.param_groups:
-            group["lr"], group["weight_decay"] = peak * factor, self._options.weight_decay
+            group["lr"] = peak * factor * group.get("factor", 1)
+            group["weight_decay"] = self._options.weight_decay
 
 
 class DistilHook(Hook):
