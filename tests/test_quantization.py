@@ -29,22 +29,15 @@ def error(graph, original):
     return np.linalg.norm(CompiledModel(graph).run(INPUTS) - expected) / np.linalg.norm(expected)
 
 
-def with_outlier_channel(model):
-    """The same function, but one channel between two layers dwarfs the rest, which ruins their shared range."""
-    norm, reader = model[2].first[1], model[2].second[0]
-    norm.weight.data[0] *= 1e-3
-    norm.bias.data[0] = 3000
-    reader.weight.data[:, 0] = 0
-    return model
-
-
 def test_harmful_layer_is_found_and_kept_in_float(model, data):
-    model[2].second[1].weight.data *= 3  # so that the ruined branch matters
+    # A channel that the head ignores dwarfs the others, so their shared range rounds them to zero.
+    model[3][1].bias.data[0] = 30_000
+    model[6].weight.data[:, 0] = 0
     options = tiny.OPTIONS | {"recipe.stages.better_settings.when": "never"}
-    report = otx_opt.optimize(with_outlier_channel(model), data, max_drop=0.2, options=options).report
-    assert not report.candidates[0].within_budget
-    assert report.lineage()[-1].details["float_layers"][0] == "2.second.0"
-    assert {layer.name: layer.precision for layer in report.inspection.layers}["2.second.0"] == "FP32"
+    report = otx_opt.optimize(model, data, options=options).report
+    assert report.candidates[0].drop > 20
+    assert "6" in report.lineage()[-1].details["float_layers"]
+    assert [layer.precision for layer in report.inspection.layers] == ["INT8"] * 6 + ["FP32"]
 
 
 def test_impossible_budget_tries_every_step_and_is_not_met(model, data, tmp_path):
