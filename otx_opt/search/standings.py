@@ -59,6 +59,9 @@ class Standings:
             return sorted(found, key=lambda each: each.distance)
         return sorted(found, key=lambda each: -each.speedup)
 
+    def best(self) -> Candidate | None:
+        return next(iter(self.qualifying()), None)
+
     def needs_accuracy(self) -> bool:
         """Whether winning accuracy back would turn a fast candidate into the first qualifying one."""
         return not self.qualifying() and any(self.goal.fast_enough(each) for each in self)

@@ -45,8 +45,8 @@ def search(job: Job, options: PruningSearch) -> None:
         try:
             _Search(job, options, plain if options.quantize else None).run()
         finally:
-            best = job.gate.standings.qualifying()[:1]
-            if best and "search" not in best[0].details and best[0].weights == job.network.revision:
+            best = job.gate.standings.best()
+            if best and "search" not in best.details and best.weights == job.network.revision:
                 tried = sum("search" in each.details for each in job.gate.standings)
                 job.control.note(
                     f"The result is not pruned: none of the {tried} smaller candidates was faster within the budget."
@@ -104,7 +104,7 @@ class _Search(Hook):
         plans, measured = self._shrinker.plans, self._measured()
         if len(plans) == 1 or self._job.control.remaining < self._trial_seconds:
             return None
-        best = next(iter(self._standings.qualifying()), None)
+        best = self._standings.best()
         fitting = [point for point in measured if self._fits(point.distance / reach)]
         if not any(point.level for point in measured):
             # The first cut gives the forecast its scale. It goes where there is both speed and room.
@@ -191,7 +191,7 @@ class _Search(Hook):
         return distilled.within_budget and not self._goal.latency_target_ms
 
     def _student(self) -> Candidate | None:
-        best = next(iter(self._standings.qualifying()), None)
+        best = self._standings.best()
         undistilled = [
             each
             for each in self._standings
