@@ -84,8 +84,10 @@ class Bench:
     def plain_int8(self, graph: ov.Model, preprocessing: otx_opt.Preprocessing) -> ov.Model:
         return nncf.quantize(graph, self.calibration(preprocessing))
 
-    def score(self, graph: ov.Model, preprocessing: otx_opt.Preprocessing) -> float:
-        items = self.splits.validation
+    def score(
+        self, graph: ov.Model, preprocessing: otx_opt.Preprocessing, items: Sequence[otx_opt.DatasetItemEntity] = ()
+    ) -> float:
+        items = items or self.splits.validation
         outputs = CompiledModel(graph).run(self._loader.inputs(items, preprocessing))
         return ClassificationTask.metric.score(outputs, [item.target for item in items])
 

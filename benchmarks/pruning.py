@@ -5,24 +5,29 @@ from otx_opt import Description
 from otx_opt.deploy.timing import time_interleaved
 
 CASES = {
-    "pruning-1": ("nncf_quantization_pruning", 1, "15m"),
-    "fastest-1": ("fastest", 1, "15m"),
-    "fastest-3": ("fastest", 3, "10m"),
+    "pruning-1": (None, "nncf_quantization_pruning", 1, "15m"),
+    "fastest-1": (None, "fastest", 1, "15m"),
+    "fastest-3": (None, "fastest", 3, "10m"),
+    "resnet50": (("ResNet-50", "timm:resnet50.a1_in1k"), "fastest", 1, "10m"),
+    "mobilenet-large": (("MobileNetV3-large", "timm:mobilenetv3_large_100.ra_in1k"), "fastest", 1, "10m"),
 }
 
 
 def main() -> None:
     given = arguments(CASES)
-    folder = given.data / "flowers"
     for case in given.cases:
-        preset, budget, limit = CASES[case]
+        hub_model, preset, budget, limit = CASES[case]
+        folder = given.data / ("imagenet-1k" if hub_model else "flowers")
+        model = ["--model", hub_model[1]] if hub_model else flowers_model(given.data)
         flags = ["--data", folder, "--preset", preset, "--max-drop", budget, "--time-limit", limit]
-        run = run_job([*flowers_model(given.data), *flags], given.out / case)
+        run = run_job([*model, *flags], given.out / case)
         peer = Bench(folder).plain_int8(run.baseline, Description.read(run.baseline).preprocessing)
         _, ours, theirs = time_interleaved([run.baseline, run.model, peer], TIMING_SECONDS)
         report = run.report
-        cells = [f"`{preset}`, budget {budget}, {limit}", f"{report.drop:.1f}", f"{report.expected_drop:.1f}"]
-        cells += [f"{ours.speedup:.2f}x", f"{ours.speedup / theirs.speedup:.2f}x", f"`{report.candidate}`"]
+        chosen = f"`{report.candidate}`" + ("" if report.verdict == "accepted" else " (not met)")
+        job = f"{hub_model[0] if hub_model else 'ResNet-18'}, `{preset}`, budget {budget}, {limit}"
+        cells = [job, f"{report.drop:.1f}", f"{report.expected_drop:.1f}"]
+        cells += [f"{ours.speedup:.2f}x", f"{ours.speedup / theirs.speedup:.2f}x", chosen]
         write_row("pruning", [*cells, f"{run.seconds:.0f} s, {run.peak_gb:.1f} GB"])
 
 

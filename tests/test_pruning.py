@@ -4,18 +4,18 @@ import timm
 import torch
 from torch import nn
 
-import otx_opt
-from otx_opt import BudgetNotMet, InputError, Network, OptimizationMethod
+from otx_opt import Network
 from otx_opt.deploy.runtime import CompiledModel
 from otx_opt.modifiers.pruning.blocks import find_blocks, remove_blocks
+from otx_opt.modifiers.pruning.factoring import RankStudy, factor_layers, find_factorable
 from otx_opt.modifiers.pruning.groups import find_groups, remove_channels
-from otx_opt.modifiers.pruning.importance import Ranking, rank_channels
+from otx_opt.modifiers.pruning.importance import ChannelStudy
+from otx_opt.modifiers.pruning.least_squares import Regression
 from otx_opt.modifiers.pruning.planning import LatencyModel, make_plans
-from otx_opt.modifiers.pruning.refit import refit
+from otx_opt.modifiers.pruning.refit import Refit
+from otx_opt.modifiers.pruning.sensitivity import observe
+from otx_opt.network.storage import load_state, network_state
 from tests import tiny
-
-SEARCH = "recipe.stages.search.modifiers.pruning_search"
-QUICK = tiny.OPTIONS | {f"{SEARCH}.most_images": 48, f"{SEARCH}.distillation_epochs": 1}
 
 
 def images(count, seed=0):
@@ -108,109 +108,137 @@ def with_twin_channels():
     return Network(module, tiny.PREPROCESSING)
 
 
-def ranked(network, groups, importance):
-    def batches(part):
-        return images(32, part).split(8)
+def studied(network, study):
+    layers = [name for name, layer in network.module.named_modules() if isinstance(layer, nn.Conv2d | nn.Linear)]
 
-    return rank_channels(network.module, groups, importance, nn.functional.mse_loss, batches)
+    def seen_in(part):
+        return observe(network.module, layers, nn.functional.mse_loss, images(32, part).split(8))
+
+    for seen in seen_in(0):
+        study.learn(seen)
+    study.decide()
+    for seen in seen_in(1):
+        study.measure(seen)
+    return study
+
+
+def refit(cut, network, kept, verticals):
+    Refit(cut.module, network.module, kept, verticals).run(iter(images(64, 3).split(8)), lambda *_: None)
+
+
+def error(cut, network):
+    unseen = images(8, 9).numpy()
+    return np.abs(cut.run(unseen) - network.run(unseen)).max()
 
 
 def test_activations_find_redundant_channels_and_least_squares_makes_up_for_them():
     network = with_twin_channels()
     groups, _ = find_groups(network)
-    ranking = ranked(network, groups, "activations")["1.first.0"]
-    assert len(set((ranking.order[:32] % 32).tolist())) == 32
-    assert ranking.harm[32] < 0.05 * ranking.harm[16]
+    study = studied(network, ChannelStudy(network.module, groups, "activations"))
+    order, harm = study.orders["1.first.0"], study.harms()["1.first.0"]
+    assert len(set((order[:32] % 32).tolist())) == 32
+    assert harm[32] < 0.05 * harm[16]
 
-    cut, unseen = network.cloned("cut"), images(8, 9).numpy()
-    kept = remove_channels(cut, groups, {"1.first.0": ranking.order[32:]})
-    before = np.abs(cut.run(unseen) - network.run(unseen)).max()
-    refit(cut.module, network.module, kept, images(48, 3).split(8), lambda *_: None)
-    assert np.abs(cut.run(unseen) - network.run(unseen)).max() < before / 10
+    cut = network.cloned("cut")
+    kept = remove_channels(cut, groups, {"1.first.0": order[32:]})
+    before = error(cut, network)
+    refit(cut, network, kept, {})
+    assert error(cut, network) < before / 10
 
 
 @pytest.mark.parametrize("importance", ["l1", "l2", "geometric_median"])
 def test_weight_importances_keep_the_large_filters(importance):
     network = with_twin_channels()
-    assert ranked(network, find_groups(network)[0], importance)["1.first.0"].order[:32].min() >= 32
+    study = studied(network, ChannelStudy(network.module, find_groups(network)[0], importance))
+    assert study.orders["1.first.0"][:32].min() >= 32
+
+
+@pytest.mark.parametrize(("noise", "nearer"), [(0, "truth"), (300, "prior")])
+def test_the_ridge_follows_how_much_the_rows_say(noise, nearer):
+    torch.manual_seed(0)
+    truth, prior = torch.randn(2, 40, 8)
+    fit = Regression(40, 8, constant=True)
+    for inputs in torch.randn(24, 8, 40):
+        fit.add(inputs, inputs @ truth + 3 + noise * torch.randn(8, 8))
+    weights, _ = fit.solve(prior)
+    gaps = {"truth": (weights - truth).norm(), "prior": (weights - prior).norm()}
+    assert gaps[nearer] < max(gaps.values()) / 2
+
+
+@pytest.mark.parametrize(
+    "geometry", [{"padding": 1}, {"stride": 2, "padding": (0, 1), "bias": False}, {"dilation": (2, 1), "padding": 2}]
+)
+def test_a_layer_of_low_rank_is_found_factored_without_loss_and_reloaded(geometry):
+    def build():
+        layers = [nn.Conv2d(3, 24, 1), nn.ReLU(), nn.Conv2d(24, 32, (3, 5), **geometry), nn.ReLU(inplace=True)]
+        return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 3)).eval()
+
+    torch.manual_seed(0)
+    network = Network(build(), tiny.PREPROCESSING)
+    network.module[2].weight.data = torch.einsum("rch,orw->ochw", torch.randn(6, 24, 3), torch.randn(32, 6, 5)) / 30
+    assert find_factorable(network) == ["2"]
+    study = studied(network, RankStudy(network.module, ["2"]))
+    assert study.harms()["2"][6] < 1e-4 * study.harms()["2"][3]
+
+    cut = network.cloned("cut")
+    factor_layers(cut, network.module, {"2": 6}, study.moments, {})
+    assert cut.module[2].vertical.weight.shape == (6, 24, 3, 1)
+    assert error(cut, network) < 1e-3
+    rebuilt = build()
+    load_state(rebuilt, network_state(cut))
+    batch = images(1).numpy()
+    np.testing.assert_allclose(
+        CompiledModel(Network(rebuilt, tiny.PREPROCESSING).export())(batch), cut.run(batch), atol=1e-4
+    )
+
+
+def test_pruning_factoring_and_block_removal_combine_and_are_repaired():
+    network = with_twin_channels()
+    groups, _ = find_groups(network)
+    orders = studied(network, ChannelStudy(network.module, groups, "activations")).orders
+    moments = studied(network, RankStudy(network.module, find_factorable(network))).moments
+    cut = network.cloned("cut")
+    kept = remove_channels(cut, groups, {name: order[48:] for name, order in orders.items()})
+    remove_blocks(cut, ["2"])
+    verticals = factor_layers(cut, network.module, {"1.first.0": 64, "1.second.0": 64, "3.0": 64}, moments, kept)
+    before = error(cut, network)
+    refit(cut, network, kept, verticals)
+    assert error(cut, network) < before / 3
+
+    remove_blocks(cut, ["1"])  # as a later job on the result may
+    rebuilt = tiny.convnet()
+    load_state(rebuilt, network_state(cut))
+    assert error(Network(rebuilt, tiny.PREPROCESSING), cut) < 1e-5
+
+
+def test_layers_whose_weights_the_model_reads_are_not_factored():
+    class Peeking(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Conv2d(3, 3, 32)
+
+        def forward(self, x):
+            return self.layer(x.to(self.layer.weight.dtype)).flatten(1)
+
+    assert find_factorable(Network(Peeking(), tiny.PREPROCESSING)) == []
+
+
+def plans_for(rank_harms):
+    network = Network(tiny.convnet().eval(), tiny.PREPROCESSING)
+    groups = [group for group in find_groups(network)[0] if "first" in group.name]
+    times = [(["__module.1.first.0/x"], 1.0), (["__module.2.first.0/x"], 5.0), (["other"], 2.0)]
+    latency = LatencyModel(network.module, groups, list(rank_harms), times)
+    return make_plans({group.name: np.linspace(1, 0, 65) for group in groups}, rank_harms, {}, latency, alignment=16)
 
 
 def test_plans_take_aligned_channels_from_the_slow_layer_first():
-    network = Network(tiny.convnet().eval(), tiny.PREPROCESSING)
-    groups = [group for group in find_groups(network)[0] if "first" in group.name]
-    rankings = {group.name: Ranking(torch.arange(64), np.linspace(1, 0, 65)) for group in groups}
-    times = [(["__module.1.first.0/x"], 1.0), (["__module.2.first.0/x"], 5.0), (["other"], 2.0)]
-    plans = make_plans(groups, rankings, {}, LatencyModel(network.module, groups, times), alignment=16)
+    plans = plans_for({})
     assert plans[1].widths == {"2.first.0": 48}
     assert plans[-1].widths == {"1.first.0": 16, "2.first.0": 16}
     assert 2 < plans[-1].speedup < 8 / 3.5
 
 
-@pytest.fixture(scope="module")
-def fastest(tmp_path_factory, data, weights):
-    out = tmp_path_factory.mktemp("fastest") / "model"
-    steps = []
-
-    def stop_once(name, *_):
-        if name.startswith("Scoring size") and "pruned" in name and "stopped" not in steps:
-            steps.append("stopped")
-            raise otx_opt.JobCancelled
-        steps.append(name)
-
-    parameters = otx_opt.OptimizationParameters(resume=True, update_step=stop_once)
-    job = {"weights": weights, "preset": "fastest", "max_drop": 3, "options": QUICK, "parameters": parameters}
-    with pytest.raises(otx_opt.JobCancelled):
-        otx_opt.optimize(tiny.SPEC, data, out=out, **job)
-    entity = otx_opt.optimize(tiny.SPEC, data, out=out, **job)
-    assert not {"Scoring int8", "Ranking channels"} & set(steps[steps.index("stopped") :])
-    return entity
-
-
-def test_fastest_beats_plain_int8_and_takes_raw_images(fastest, data):
-    report = fastest.report
-    assert report.candidates[0].name == "int8"
-    assert report.optimized.size_bytes < report.candidates[0].size_bytes
-    assert {OptimizationMethod.QUANTIZATION, OptimizationMethod.INPUT_RESOLUTION} < set(fastest.optimization_methods)
-    assert report.lineage()[0].name == "int8"
-    assert otx_opt.evaluate(fastest.folder, data)["score"] == report.optimized.score >= report.baseline.score - 3
-
-
-def test_pruned_then_quantized_entity_reloads_in_a_new_process(fastest, model):
-    code = """
-import sys, torch, otx_opt
-from tests import tiny
-module = otx_opt.load_module(sys.argv[1], tiny.convnet())
-module(torch.zeros(2, 3, 16, 16)).sum().backward()
-print(sum(map(torch.numel, module.parameters())))
-"""
-    assert int(tiny.python(code, fastest.folder)) < sum(map(torch.numel, model.parameters()))
-
-
-def test_any_kept_candidate_becomes_an_entity(fastest, data, tmp_path):
-    kept = [each for each in fastest.report.candidates if each.kept]
-    assert kept
-    for each in kept:
-        picked = otx_opt.pick(fastest.folder, each.name, max_drop=100, out=tmp_path / each.name)
-        assert otx_opt.evaluate(picked.folder, data)["score"] == picked.report.optimized.score == each.score
-        assert otx_opt.load_module(picked, tiny.convnet())(images(1)).shape == (1, 3)
-    with pytest.raises(BudgetNotMet, match="--max-drop"):
-        otx_opt.pick(fastest, kept[0].name, max_drop=0)
-    with pytest.raises(InputError, match="Unknown kept candidate"):
-        otx_opt.pick(fastest, "other")
-
-
-def test_fp32_pruning_to_a_latency_target_distils_the_best(model, data, optimized):
-    target = {"job.latency_target_ms": optimized.report.baseline.latency_ms / 1.5}
-    switches = {"nncf_optimization": {"enable_quantization": False, "enable_pruning": True}}
-    entity = otx_opt.optimize(model, data, options=QUICK | target | switches)
-    assert entity.precision == [otx_opt.ModelPrecision.FP32]
-    assert entity.optimization_methods == [OptimizationMethod.FILTER_PRUNING]
-    assert entity.report.optimized.latency_ms <= target["job.latency_target_ms"]
-    assert entity.report.candidates[-1].name.endswith("-distilled")
-
-
-def test_nothing_to_prune_gives_plain_int8_and_says_so(model, data):
-    options = QUICK | {f"{SEARCH}.alignment": 128, "job.objective": "throughput"}
-    entity = otx_opt.optimize(model, data, preset="nncf_quantization_pruning", options=options)
-    assert entity.optimization_methods == [OptimizationMethod.QUANTIZATION]
-    assert any("no channels whose removal" in note for note in entity.report.notes)
+@pytest.mark.parametrize(("harm", "factored"), [(0.01, True), (100, False)])
+def test_plans_factor_a_layer_only_where_that_does_less_harm(harm, factored):
+    first = plans_for({"2.first.0": np.linspace(harm, 0, 98)})[1]
+    assert (bool(first.ranks), bool(first.widths)) == (factored, not factored)

@@ -46,6 +46,7 @@ class OptimizationMethod(IntEnum):
     QUANTIZATION = 2
     BLOCK_REMOVAL = 3
     INPUT_RESOLUTION = 4
+    LOW_RANK_FACTORIZATION = 5
 
 
 @dataclass

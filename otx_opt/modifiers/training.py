@@ -19,6 +19,8 @@ class LearningRate(Modifier):
     warmup: float = Field(0.05, ge=0, lt=1)
     """As a share of the run."""
     weight_decay: float = Field(0, ge=0)
+    relative: bool = False
+    """Multiplies each tensor's rate by the size of its values, which differs tenfold between training recipes."""
     head_factor: float = Field(1, gt=0)
     """Multiplies the last layer's rate. A new head has far to go in the few steps of a small dataset."""
 

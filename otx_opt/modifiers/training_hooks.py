@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import logging
 import math
+from collections import defaultdict
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from otx_opt.modifiers.training import Distil, LearningRate
 
 logger = logging.getLogger("otx_opt")
+_SMALLEST_SIZE = 0.005
 
 
 class LearningRateHook(Hook):
@@ -25,11 +27,15 @@ class LearningRateHook(Hook):
         self._options = options
 
     def on_ready(self, runner: Runner) -> None:
-        if self._options.head_factor != 1:
-            head, body = set(Head(runner.job.network).layer.parameters()), runner.optimizer.param_groups[0]
-            in_head = [parameter for parameter in body["params"] if parameter in head]
-            body["params"] = [parameter for parameter in body["params"] if parameter not in head]
-            runner.optimizer.add_param_group({"params": in_head, "factor": self._options.head_factor})
+        options, optimizer = self._options, runner.optimizer
+        head = set(Head(runner.job.network).layer.parameters()) if options.head_factor != 1 else set()
+        relative = options.relative and not runner.job.options.learning_parameters.learning_rate
+        by_factor = defaultdict(list)
+        for parameter in optimizer.param_groups.pop()["params"]:
+            size = max(float(parameter.detach().square().mean().sqrt()), _SMALLEST_SIZE) if relative else 1
+            by_factor[size * (options.head_factor if parameter in head else 1)].append(parameter)
+        for factor, parameters in by_factor.items():
+            optimizer.add_param_group({"params": parameters, "factor": factor})
 
     def before_step(self, runner: Runner) -> None:
         peak = runner.job.options.learning_parameters.learning_rate or self._options.peak

@@ -1,6 +1,7 @@
 """Changes to a module's structure, kept as data so that no module is ever pickled."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from pydantic import BaseModel
@@ -8,7 +9,7 @@ from torch import nn
 
 from otx_opt.errors import InputError
 
-SIZE_ATTRIBUTES = (
+_SIZE_ATTRIBUTES = (
     "in_channels",
     "out_channels",
     "groups",
@@ -28,19 +29,55 @@ class RemovedBlock(nn.Module):
         return inputs
 
 
+class FactoredConvolution(nn.Module):
+    """Stands where a convolution was: its columns, then its rows, with `rank` channels between them."""
+
+    def __init__(self, layer: Any, rank: int) -> None:
+        super().__init__()
+        geometry = (layer.kernel_size, layer.stride, layer.padding, layer.dilation)
+        neutral = (1, 1, 0, 1)
+        down: list[Any] = [(int(pair[0]), other) for pair, other in zip(geometry, neutral, strict=True)]
+        across: list[Any] = [(other, int(pair[1])) for pair, other in zip(geometry, neutral, strict=True)]
+        self.vertical = nn.Conv2d(layer.in_channels, rank, *down, bias=False)  # type: ignore[misc]
+        self.horizontal = nn.Conv2d(rank, layer.out_channels, *across, bias=False)  # type: ignore[misc]
+        self.horizontal.bias = layer.bias
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        return self.horizontal(self.vertical(inputs))
+
+
 class Edits(BaseModel):
     removed_blocks: list[str] = []
+    factored: list[str] = []
     resized: dict[str, dict[str, int | tuple[int, ...]]] = {}
     """For each module whose tensors shrank, its size attributes afterwards."""
+
+    def record_sizes(self, module: nn.Module, name: str) -> None:
+        layer = module.get_submodule(name)
+        self.resized[name] = {key: getattr(layer, key) for key in _SIZE_ATTRIBUTES if hasattr(layer, key)}
+
+    def record_factoring(self, module: nn.Module, name: str) -> None:
+        self.factored.append(name)
+        self.resized.pop(name, None)
+        for half in ("vertical", "horizontal"):
+            self.record_sizes(module, f"{name}.{half}")
+
+    def record_removal(self, block: str) -> None:
+        self.removed_blocks = [*(name for name in self.removed_blocks if not is_inside(name, block)), block]
+        self.factored = [name for name in self.factored if not is_inside(name, block)]
+        self.resized = {name: sizes for name, sizes in self.resized.items() if not is_inside(name, block)}
 
     def replay(self, module: nn.Module, state: Mapping[str, torch.Tensor]) -> None:
         """Gives a freshly built module the structure that `state` fits."""
         try:
             for name in self.removed_blocks:
                 module.set_submodule(name, RemovedBlock(), strict=True)
+            for name in self.factored:
+                if isinstance(layer := module.get_submodule(name), nn.Conv2d):
+                    module.set_submodule(name, FactoredConvolution(layer, 1))
             for name, sizes in self.resized.items():
                 layer = module.get_submodule(name)
-                for attribute in sizes.keys() & SIZE_ATTRIBUTES:
+                for attribute in sizes.keys() & _SIZE_ATTRIBUTES:
                     setattr(layer, attribute, sizes[attribute])
                 for key, tensor in [
                     *layer.named_parameters(recurse=False),
@@ -50,3 +87,7 @@ class Edits(BaseModel):
                     tensor.data = tensor.new_zeros(stored.shape)
         except AttributeError as error:
             raise InputError(f"The stored structure does not fit this model: {error}.") from error
+
+
+def is_inside(layer: str, block: str) -> bool:
+    return layer.startswith(f"{block}.")

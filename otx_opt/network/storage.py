@@ -38,14 +38,21 @@ def stored_state(entity: ModelEntity) -> dict[str, Any]:
     return torch.load(io.BytesIO(entity.get_data("weights.pth")), weights_only=True)["model"]
 
 
+def load_state(module: nn.Module, state: dict[str, Any]) -> Edits:
+    """Gives a module, as it was built or as an ancestor left it, the stored structure and float weights."""
+    edits = Edits(**state["edits"])
+    edits.replay(module, state["state_dict"])
+    load_weights(module, state["state_dict"], "weights.pth")
+    return edits
+
+
 def restore_module(
     state: dict[str, Any], problem: Problem, own_model: str | nn.Module | None, *, quantizers: bool
 ) -> nn.Module:
     if not state:
         raise InputError("This entity was made from an ONNX or IR file, so it holds no PyTorch model.")
     module = problem.rebuild_module(state["architecture"], own_model)
-    Edits(**state["edits"]).replay(module, state["state_dict"])
-    load_weights(module, state["state_dict"], "weights.pth")
+    load_state(module, state)
     if quantizers and "nncf_config" in state:
         module = with_quantizers(module, state["nncf_config"], state["state_dict"] | state["quantizers"])
     return module.eval()

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from otx_opt.modifiers.pruning.groups import ChannelGroup
-from otx_opt.network.edits import RemovedBlock
+from otx_opt.network.edits import RemovedBlock, is_inside
 from otx_opt.network.network import Network
 
 
@@ -45,15 +45,8 @@ def find_blocks(network: Network, groups: Sequence[ChannelGroup]) -> dict[str, l
 def remove_blocks(network: Network, blocks: Sequence[str]) -> None:
     for block in blocks:
         network.torch_module.set_submodule(block, RemovedBlock())
-        network.edits.removed_blocks.append(block)
+        network.edits.record_removal(block)
         network.add_method("BLOCK_REMOVAL")
-        network.edits.resized = {
-            name: sizes for name, sizes in network.edits.resized.items() if not is_inside(name, block)
-        }
-
-
-def is_inside(layer: str, block: str) -> bool:
-    return layer.startswith(f"{block}.")
 
 
 def _passes_input_on(block: nn.Module, inputs: tuple[object, ...], options: dict[str, object]) -> bool:

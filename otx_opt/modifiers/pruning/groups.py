@@ -11,7 +11,6 @@ import torch_pruning
 from torch import Tensor, nn
 from torch_pruning.ops import OPTYPE
 
-from otx_opt.network.edits import SIZE_ATTRIBUTES
 from otx_opt.network.network import Network
 
 _OBSTACLES = {
@@ -93,7 +92,7 @@ def remove_channels(network: Network, groups: Sequence[ChannelGroup], removed: M
         width = layer.weight.shape[int(reads)] if layer.weight is not None else layer.num_features
         kept[name, reads] = torch.tensor(sorted(set(range(width)) - places))
         member.cut(layer, sorted(places))
-        network.edits.resized[name] = {key: getattr(layer, key) for key in SIZE_ATTRIBUTES if hasattr(layer, key)}
+        network.edits.record_sizes(module, name)
         network.add_method("FILTER_PRUNING")
     return kept
 

@@ -1,25 +1,16 @@
 """The order in which a group's channels are worth keeping, and what it costs to keep only the first few."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from otx_opt.modifiers.pruning import Importance
 from otx_opt.modifiers.pruning.groups import ChannelGroup, Member
+from otx_opt.modifiers.pruning.sensitivity import Seen, harm_by_width, never_rising
 
-Loss = Callable[[Tensor, Tensor], Tensor]
 _ROWS_PER_IMAGE = 256
-
-
-@dataclass
-class Ranking:
-    order: Tensor
-    """Channels, most important first."""
-    harm: np.ndarray
-    """At n, the squared change in the model's outputs if the first n stay and stand in for the rest."""
 
 
 @dataclass
@@ -49,90 +40,61 @@ class _Moments:
         return matrix + torch.diag(variances * min(1, 0.2 * len(mean) / self.rows) + floor)
 
 
-def rank_channels(
-    module: nn.Module,
-    groups: Sequence[ChannelGroup],
-    importance: Importance,
-    loss: Loss,
-    batches: Callable[[int], Iterable[Tensor]],
-) -> dict[str, Ranking]:
-    """`batches(0)` are images to find the order on, and `batches(1)` others to measure the harm on."""
-    readers = [reader for group in groups for reader in group.readers]
-    moments = {reader: _Moments() for reader in readers}
-    for seen in _values_and_gradients(module, readers, loss, batches(0)):
-        for reader, (values, gradients) in seen.items():
-            moments[reader].add(values, gradients)
+class ChannelStudy:
+    """Orders channels and finds each width's harm: `learn` from some batches, `decide`, then `measure` on others."""
 
-    orders = {
-        group.name: _by_activations([moments[reader] for reader in group.readers])
-        if importance == "activations"
-        else _by_weights(module, group, importance)
-        for group in groups
-    }
-    # In this basis, component k is what channel k of the order adds to those before it.
-    bases = {}
-    for group in groups:
-        order = orders[group.name]
-        for reader in group.readers:
-            factor = torch.linalg.cholesky(moments[reader].covariance()[order][:, order])
-            inverse = torch.linalg.solve_triangular(factor, torch.eye(group.size, dtype=factor.dtype), upper=False)
+    def __init__(self, module: nn.Module, groups: Sequence[ChannelGroup], importance: Importance) -> None:
+        self._module, self._groups, self._importance = module, groups, importance
+        self._moments = {reader: _Moments() for group in groups for reader in group.readers}
+        self._harms = {group.name: torch.zeros(group.size + 1) for group in groups}
+        self.orders: dict[str, Tensor] = {}
+        """Each group's channels, most important first."""
+
+    def learn(self, seen: Mapping[str, Seen]) -> None:
+        for reader, moments in self._moments.items():
+            moments.add(*self._rows(seen, reader))
+
+    def decide(self) -> None:
+        # In this basis, component k is what channel k of the order adds to those before it.
+        self._bases = {}
+        for group in self._groups:
+            moments = [self._moments.pop(reader) for reader in group.readers]
+            order = self.orders[group.name] = (
+                _by_activations(moments)
+                if self._importance == "activations"
+                else _by_weights(self._module, group, self._importance)
+            )
             back = order.argsort()
-            bases[reader] = (moments.pop(reader).mean(), inverse.T[back].float(), factor[back].float())
+            for reader, each in zip(group.readers, moments, strict=True):
+                factor = torch.linalg.cholesky(each.covariance()[order][:, order])
+                inverse = torch.linalg.solve_triangular(factor, torch.eye(group.size, dtype=factor.dtype), upper=False)
+                self._bases[reader] = (each.mean(), inverse.T[back].float(), factor[back].float())
 
-    harms = {group.name: torch.zeros(group.size) for group in groups}
-    for seen in _values_and_gradients(module, readers, loss, batches(1)):
-        for group in groups:
-            # Summed over an image before squaring: errors that agree across pixels do the most harm.
+    def measure(self, seen: Mapping[str, Seen]) -> None:
+        for group in self._groups:
             effects = torch.zeros(())
             for reader in group.readers:
-                (values, gradients), (mean, to_components, from_components) = seen[reader], bases[reader]
-                effects = effects + (((values - mean) @ to_components) * (gradients @ from_components)).sum(1)
-            harms[group.name] += effects.flip(1).cumsum(1).square().sum(0)
-    return {
-        name: Ranking(orders[name], np.append(np.maximum.accumulate(harm.numpy())[::-1], 0))
-        for name, harm in harms.items()
-    }
-
-
-def _values_and_gradients(
-    module: nn.Module, readers: Sequence[Member], loss: Loss, batches: Iterable[Tensor]
-) -> Iterator[dict[Member, tuple[Tensor, Tensor]]]:
-    """What each reader is given, and how the outputs depend on it, as (images, positions, channels)."""
-    layers = {reader.layer: module.get_submodule(reader.layer) for reader in readers}
-    inputs: dict[nn.Module, Tensor] = {}
-
-    def remember(layer: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor:
-        inputs[layer] = arguments[0].view_as(arguments[0])  # a view, for the gradient through this layer alone
-        return inputs[layer]
-
-    def rows(tensor: Tensor, reader: Member, images: int) -> Tensor:
-        tensor = tensor.detach().movedim(1 if isinstance(layers[reader.layer], nn.Conv2d) else -1, -1)
-        if not torch.equal(reader.channels, torch.arange(tensor.shape[-1])[:, None]):
-            tensor = tensor[..., reader.channels.T]
-        return tensor.reshape(images, -1, len(reader.channels))
-
-    random = torch.Generator().manual_seed(0)
-    watchers = [layer.register_forward_pre_hook(remember) for layer in layers.values()]
-    try:
-        for images in batches:
-            with torch.enable_grad():
-                outputs = module.eval()(images.requires_grad_())
-                # A random change of the outputs, weighted by how much the task minds it.
-                nudged = outputs.detach() + 0.1 * outputs.detach().std() * torch.randn(outputs.shape, generator=random)
-                (direction,) = torch.autograd.grad(loss(outputs, nudged), outputs)
-                size = direction.flatten(1).norm(dim=1).view(-1, *[1] * (direction.ndim - 1))
-                found = torch.autograd.grad(outputs, list(inputs.values()), direction / (size + 1e-20).sqrt())
-            gradients = dict(zip(inputs, found, strict=True))
-            yield {
-                reader: (
-                    rows(inputs[layers[reader.layer]], reader, len(images)),
-                    rows(gradients[layers[reader.layer]], reader, len(images)),
+                (values, gradients), (mean, to_components, from_components) = (
+                    self._rows(seen, reader),
+                    self._bases[reader],
                 )
-                for reader in readers
-            }
-    finally:
-        for watcher in watchers:
-            watcher.remove()
+                effects = effects + (((values - mean) @ to_components) * (gradients @ from_components)).sum(1)
+            self._harms[group.name] += harm_by_width(effects)
+
+    def harms(self) -> dict[str, Tensor]:
+        """At n, the squared change in the model's outputs if the first n channels stay and stand in for the rest."""
+        return {name: never_rising(harm) for name, harm in self._harms.items()}
+
+    def _rows(self, seen: Mapping[str, Seen], reader: Member) -> list[Tensor]:
+        """What a reader is given, and its gradients, as (images, positions, channels)."""
+        axis = 1 if isinstance(self._module.get_submodule(reader.layer), nn.Conv2d) else -1
+        rows, images = [], seen[reader.layer].images
+        for tensor in seen[reader.layer][:2]:
+            tensor = tensor.movedim(axis, -1)
+            if not torch.equal(reader.channels, torch.arange(tensor.shape[-1])[:, None]):
+                tensor = tensor[..., reader.channels.T]
+            rows.append(tensor.reshape(images, -1, len(reader.channels)))
+        return rows
 
 
 def _by_activations(moments: Sequence[_Moments]) -> Tensor:

@@ -4,22 +4,27 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import cached_property, partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import openvino as ov
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from otx_opt.data.images import open_picture
 from otx_opt.data.loader import View
 from otx_opt.deploy.timing import profile_interleaved
+from otx_opt.entities.preprocessing import Preprocessing
 from otx_opt.errors import InputError, first_line
+from otx_opt.files import atomic_path
 from otx_opt.modifiers.pruning.blocks import find_blocks, remove_blocks
+from otx_opt.modifiers.pruning.factoring import RankStudy, factor_layers, find_factorable
 from otx_opt.modifiers.pruning.groups import find_groups, remove_channels
-from otx_opt.modifiers.pruning.importance import Ranking, rank_channels
+from otx_opt.modifiers.pruning.importance import ChannelStudy
+from otx_opt.modifiers.pruning.least_squares import LayerFit, can_refit
 from otx_opt.modifiers.pruning.planning import LatencyModel, Plan, make_plans
-from otx_opt.modifiers.pruning.refit import LeastSquares, can_refit, refit
+from otx_opt.modifiers.pruning.refit import Refit
+from otx_opt.modifiers.pruning.sensitivity import Seen, observe
 from otx_opt.modifiers.pruning.walk import Walk
 from otx_opt.network.head import Head, watching_head
 from otx_opt.network.network import Network
@@ -30,9 +35,11 @@ if TYPE_CHECKING:
 
 _BATCH = 8
 _FEWEST_IMAGES = 48
-_ACTIVATION_BYTES = 1.2e9
+_PROFILES = 5
+# A closer crop gives objects back some of the size that they were trained at.
+_ZOOM_POWER = 0.25
 # Of the time limit, what one pass of the original over the least-squares images may take.
-_PASS_SHARE = 0.012
+_PASS_SHARE = 0.007
 
 
 class Shrinker:
@@ -41,7 +48,7 @@ class Shrinker:
         self._start = job.network.cloned("start")
         self._start.torch_module.to(memory_format=torch.channels_last)
         self._groups, self.skipped = find_groups(self._start)
-        self.plans = [Plan({})]
+        self.plans = [Plan()]
         """Ever smaller networks. A level is an index into these."""
 
     def smaller_sizes(self) -> list[tuple[int, int]]:
@@ -55,7 +62,7 @@ class Shrinker:
         sizes = [(side, max(round(side * width / height), 1)) for side in sides]
         try:
             for size in sizes[:1]:
-                self.resized("trial", size).output_shape()
+                self.resized("trial", self.preprocessing(size)).output_shape()
         except InputError:
             self._job.control.note("The input size stays, because this model takes no other.")
             return []
@@ -63,68 +70,68 @@ class Shrinker:
 
     def plan(self, graph: ov.Model) -> bool:
         """Fills `plans` from the time that each layer takes in `graph`. Says whether there are any."""
-        if not self._groups:
+        factorable = find_factorable(self._start) if self._options.factor_layers and self._can_walk else []
+        if not self._groups and not factorable:
             return False
-        module, remember = self._start.torch_module, self._job.workspace.remember
-        kernel_times = remember("kernel-times", lambda: profile_interleaved([graph], 2)[0])
-        stored = remember("channel-ranking", self._rank)
-        self._rankings = {name: Ranking(torch.tensor(order), np.array(harm)) for name, (order, harm) in stored.items()}
+        file = self._job.workspace.folder / "pruning-study.pth"
+        if not file.exists():
+            with atomic_path(file) as staging:
+                torch.save(self._study(factorable) | {"kernel_times": _steady_profile(graph)}, staging)
+        study = torch.load(file, weights_only=True)
+        self._orders, self._moments = study["orders"], study["moments"]
+        harms = [{name: harm.numpy() for name, harm in study[kind].items()} for kind in ("channel_harms", "rank_harms")]
         blocks = find_blocks(self._start, self._groups) if self._options.remove_blocks else {}
-        latency = LatencyModel(module, self._groups, kernel_times)
-        self.plans = make_plans(self._groups, self._rankings, blocks, latency, self._options.alignment)
+        latency = LatencyModel(self._start.torch_module, self._groups, factorable, study["kernel_times"])
+        self.plans = make_plans(harms[0], harms[1], blocks, latency, self._options.alignment)
         return len(self.plans) > 1
 
     def describe(self, level: int) -> str:
         plan, sizes = self.plans[level], {group.name: group.size for group in self._groups}
         removed = sum(sizes[name] - width for name, width in plan.widths.items())
         parts = [f"{removed} of {sum(sizes.values())} channels pruned"] if removed else []
+        parts += [f"{len(plan.ranks)} of the convolutions factored"] if plan.ranks else []
         parts += [f"block {block} removed" for block in plan.removed_blocks]
         return ", ".join(parts)
 
-    def resized(self, name: str, size: tuple[int, int]) -> Network:
-        network = self._start.cloned(
-            name, preprocessing=self._start.preprocessing.model_copy(update={"input_size": size})
+    def preprocessing(self, size: tuple[int, int], *, zoomed: bool = False) -> Preprocessing:
+        start = self._start.preprocessing
+        zoom = (size[0] / start.input_size[0]) ** _ZOOM_POWER if zoomed else 1
+        return start.model_copy(
+            update={"input_size": size, "crop_pct": round(start.crop_pct * zoom, 4) if zoomed else start.crop_pct}
         )
-        if size != self._start.preprocessing.input_size:
+
+    def resized(self, name: str, preprocessing: Preprocessing) -> Network:
+        network = self._start.cloned(name, preprocessing=preprocessing)
+        if preprocessing != self._start.preprocessing:
             network.add_method("INPUT_RESOLUTION")
         return network
 
-    def shrink(self, name: str, size: tuple[int, int], level: int) -> Network:
-        network, plan = self.resized(name, size), self.plans[level]
+    def shrink(self, name: str, preprocessing: Preprocessing, level: int) -> Network:
+        network, plan, original = self.resized(name, preprocessing), self.plans[level], self._start.torch_module
         if level:
-            removed = {group: self._rankings[group].order[width:] for group, width in plan.widths.items()}
+            removed = {group: self._orders[group][width:] for group, width in plan.widths.items()}
             kept = remove_channels(network, self._groups, removed)
             remove_blocks(network, plan.removed_blocks)
             if (features := kept.get((Head(network).name, True))) is not None:
                 network.features = features.tolist()
+            verticals = factor_layers(network, original, plan.ranks, self._moments, kept)
             if self._can_walk:
-                batches = [_render(batch, network).bfloat16() for batch in self._views(0, self._images)]
+                batches = (_render(batch, network) for batch in self._views(0, self._images))
                 step = partial(self._job.control.step, "Refitting layers")
-                refit(network.torch_module, self._start.torch_module, kept, batches, step)
+                Refit(network.torch_module, original, kept, verticals).run(batches, step)
         self._fit_head(network)
         return network
 
     @cached_property
     def _images(self) -> int:
-        sizes = [self._start.example_input().numel()]
-        watchers = [
-            layer.register_forward_pre_hook(lambda _, inputs: sizes.append(inputs[0].numel()))
-            for layer in self._start.torch_module.modules()
-            if isinstance(layer, nn.Conv2d | nn.Linear)
-        ]
-        self._start.output_shape()
-        for watcher in watchers:
-            watcher.remove()
-        # Two models, each with a layer's input and a shortcut, at two bytes a value.
-        fit_in_memory = _ACTIVATION_BYTES / (8 * max(sizes))
-        fit_in_time = _PASS_SHARE * self._job.control.time_limit / (self._job.gate.baseline.latency_ms / 1000)
-        images = min(self._options.most_images, max(min(fit_in_memory, fit_in_time), _FEWEST_IMAGES))
-        return int(images // _BATCH) * _BATCH
+        seconds_each = self._job.gate.baseline.latency_ms / 1000
+        fit_in_time = _PASS_SHARE * self._job.control.time_limit / seconds_each
+        return int(min(self._options.most_images, max(fit_in_time, _FEWEST_IMAGES)) // _BATCH) * _BATCH
 
     @cached_property
     def _can_walk(self) -> bool:
         try:
-            Walk(self._start.torch_module, [self._start.example_input(_BATCH)])
+            Walk(self._start.torch_module, self._start.example_input(_BATCH))
         except Exception as error:  # torch.export raises many kinds
             self._job.control.note(f"Only the last layer is refitted, because torch.export fails: {first_line(error)}")
             return False
@@ -137,29 +144,54 @@ class Shrinker:
             places = (divmod(number, len(items)) for number in range(first, first + _BATCH))
             yield [View(items[index], (seed, crops, index), smallest, flip=True) for crops, index in places]
 
-    def _rank(self) -> dict[str, tuple[list[int], list[float]]]:
-        count = max(self._images // (3 * _BATCH), 3)
-
-        def batches(part: int) -> Iterator[Tensor]:
-            views = self._views(part * count * _BATCH, count * _BATCH)
-            return (_render(batch, self._start) for batch in self._job.control.track("Ranking channels", views, count))
-
+    def _study(self, factorable: list[str]) -> dict[str, Any]:
+        """Harm is measured on other images than those that chose the order, which flatter it."""
+        module, count = self._start.torch_module, max(self._images // (2 * _BATCH), 3)
+        layers = {reader.layer for group in self._groups for reader in group.readers} | {*factorable}
         loss = partial(self._job.problem.distillation_loss, temperature=self._options.distil.temperature)
-        rankings = rank_channels(self._start.torch_module, self._groups, self._options.importance, loss, batches)
-        return {name: (ranking.order.tolist(), ranking.harm.tolist()) for name, ranking in rankings.items()}
+
+        def seen_in(part: int) -> Iterator[dict[str, Seen]]:
+            views = self._job.control.track(
+                "Ranking channels", self._views(part * count * _BATCH, count * _BATCH), count
+            )
+            return observe(module, sorted(layers), loss, (_render(batch, self._start) for batch in views))
+
+        channels, ranks = ChannelStudy(module, self._groups, self._options.importance), RankStudy(module, factorable)
+        for seen in seen_in(0):
+            channels.learn(seen)
+            ranks.learn(seen)
+        channels.decide()
+        ranks.decide()
+        for seen in seen_in(1):
+            channels.measure(seen)
+            ranks.measure(seen)
+        return {
+            "orders": channels.orders,
+            "channel_harms": channels.harms(),
+            "moments": ranks.moments,
+            "rank_harms": ranks.harms(),
+        }
 
     @torch.no_grad()
     def _fit_head(self, network: Network) -> None:
-        """Fits the last layer to the original's outputs. It has one row per image, so it gets more images."""
+        """Fits the last layer to the original's outputs. An image gives it one row, and a new size needs many."""
         with watching_head(network) as head:
             if not head.gives_outputs or not can_refit(head.layer):
                 return
-            fit, count = LeastSquares(head.layer), 2 * self._images
-            for batch in self._job.control.track("Refitting the head", self._views(0, count), count // _BATCH):
+            fit, count = LayerFit(head.layer), self._images * (3 if "INPUT_RESOLUTION" in network.methods else 1)
+            # The layers before it do too well on the images that they were fitted to.
+            views = self._views(self._images, count)
+            for batch in self._job.control.track("Refitting the head", views, count // _BATCH):
                 wanted = torch.from_numpy(self._job.teacher.answers(batch).outputs)
-                errors = wanted - network.torch_module(_render(batch, network))
-                fit.add(head.inputs, errors.view(head.outputs.shape), most_rows=errors.numel())
+                network.torch_module(_render(batch, network))
+                fit.add(head.inputs, wanted.view(head.outputs.shape), most_rows=wanted.numel())
             fit.apply()
+
+
+def _steady_profile(graph: ov.Model) -> list[tuple[list[str], float]]:
+    """OpenVINO reports mean times, which a single stall of the machine can swamp."""
+    profiles = profile_interleaved([graph] * _PROFILES, 2)
+    return [(same[0][0], float(np.median([time for _, time in same]))) for same in zip(*profiles, strict=True)]
 
 
 def _render(batch: list[View], network: Network) -> Tensor:

@@ -1,7 +1,7 @@
 """Runs a model one stretch at a time over many images, so that a layer can be changed before the next sees it."""
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -11,9 +11,9 @@ _aten = torch.ops.aten
 
 
 class Walk:
-    def __init__(self, module: nn.Module, batches: Sequence[Tensor]) -> None:
-        """All batches have one size. Weights are read from `module` as they are at each moment."""
-        program = torch.export.export(module.eval(), (batches[0].float(),), strict=False)
+    def __init__(self, module: nn.Module, example: Tensor) -> None:
+        """All batches have the example's shape. Weights are read from `module` as they are at each moment."""
+        program = torch.export.export(module.eval(), (example,), strict=False)
         signature = program.graph_signature
         self._module, self._constants = module, program.constants
         self._stored = {
@@ -23,9 +23,9 @@ class Walk:
         }
         self._nodes = [node for node in program.graph.nodes if node.op == "call_function"]
         self._places = {node: place for place, node in enumerate(self._nodes)}
-        self._position = 0
-        (image,) = (node for node in program.graph.nodes if node.name in signature.user_inputs)
-        self._live: list[dict[fx.Node, Any]] = [{image: batch} for batch in batches]
+        (self._image,) = (node for node in program.graph.nodes if node.name in signature.user_inputs)
+        self._batches: list[tuple[int, dict[fx.Node, Any]]] = []
+        """How far each batch has come, and the values that the rest of the model needs."""
         self.layers = {
             self._stored[node.args[1].name].removesuffix(".weight"): node
             for node in self._nodes
@@ -33,19 +33,44 @@ class Walk:
         }
         """The call of each convolution and linear layer, in the order that they run."""
 
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def add(self, batch: Tensor) -> None:
+        self._batches.append((0, {self._image: batch.bfloat16()}))
+
     def advance(self, stop: fx.Node, check: Callable[[], None]) -> Iterator[Callable[[fx.Node], Tensor]]:
-        """Runs up to `stop`. For each batch, yields a function that gives the value of it or of a live node."""
+        """Runs up to `stop`. For each batch, yields a function that gives the value of it or of a live node.
+
+        A batch moves past `stop` if its value was asked for.
+        """
         end = self._places[stop]
-        for index, stored in enumerate(self._live):
+        for index, (start, stored) in enumerate(self._batches):
             check()
             values = {node: _as(value, torch.float32) for node, value in stored.items()}
-            for place in range(self._position, end):
-                values[self._nodes[place]] = self._evaluate(self._nodes[place], values)
+            for place in range(start, end):
+                self._value(self._nodes[place], values)
                 values = {node: value for node, value in values.items() if self._is_needed(node, place + 1)}
+            yield partial(self._value, values=values)
             # Half the memory, and far more precision than INT8 will leave.
-            self._live[index] = {node: _as(value, torch.bfloat16) for node, value in values.items()}
-            yield partial(self._evaluate, values=values)
-        self._position = end
+            after = end + (stop in values)
+            live = {node: _as(value, torch.bfloat16) for node, value in values.items() if self._is_needed(node, after)}
+            self._batches[index] = after, live
+
+    def most_bytes_from(self, stop: fx.Node) -> int:
+        """What one batch takes to store, at the dearest of the layers from `stop` on."""
+        stops = [place for layer in self.layers.values() if (place := self._places[layer]) >= self._places[stop]]
+        return max(self._live_bytes[place] for place in stops)
+
+    @cached_property
+    def _live_bytes(self) -> list[int]:
+        sizes = [0] * len(self._nodes)
+        for node in [self._image, *self._nodes]:
+            if isinstance(value := node.meta.get("val"), Tensor):
+                last = max((self._places.get(user, len(sizes) - 1) for user in node.users), default=-1)
+                for place in range(self._places.get(node, -1) + 1, last + 1):
+                    sizes[place] += 2 * value.numel()
+        return sizes
 
     def norm_after(self, layer: fx.Node) -> nn.Module | None:
         norm = _only_user(layer)
@@ -67,14 +92,14 @@ class Walk:
     def _is_needed(self, node: fx.Node, place: int) -> bool:
         return any(self._places.get(user, place) >= place for user in node.users)
 
-    def _evaluate(self, node: fx.Node, values: dict[fx.Node, Any]) -> Any:
-        if node in values:
-            return values[node]
-        operation: Any = node.target
-        arguments, options = fx.node.map_arg(
-            (node.args, node.kwargs), lambda each: values[each] if each in values else self._tensor(each.name)
-        )
-        return operation(*arguments, **options)
+    def _value(self, node: fx.Node, values: dict[fx.Node, Any]) -> Any:
+        if node not in values:
+            operation: Any = node.target
+            arguments, options = fx.node.map_arg(
+                (node.args, node.kwargs), lambda each: values[each] if each in values else self._tensor(each.name)
+            )
+            values[node] = operation(*arguments, **options)
+        return values[node]
 
     def _tensor(self, input_name: str) -> Tensor:
         name = self._stored[input_name]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Annotated, ClassVar
 
 from pydantic import Field, PositiveInt
 
@@ -26,8 +26,8 @@ class Quantize(Modifier, QuantizationSettings):
 class TuneQuantization(Modifier):
     """Tries changes of settings in turn, keeps those that help, and stops once the budget holds."""
 
-    trials: dict[str, QuantizationSettings] = Field(default_factory=dict)
-    """Each is laid over the best settings so far."""
+    trials: dict[Annotated[str, Field(pattern=r"^\w{1,64}$")], QuantizationSettings] = Field(default_factory=dict)
+    """Each is laid over the best settings so far. Its name goes into file names."""
 
     def apply(self, job: Job) -> None:
         from otx_opt.modifiers.quantization.post_training import tune

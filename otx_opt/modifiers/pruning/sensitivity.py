@@ -1,0 +1,70 @@
+"""Shows what each layer is given and gives, and how much the model's outputs depend on both."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+Loss = Callable[[Tensor, Tensor], Tensor]
+
+
+class Seen(NamedTuple):
+    inputs: Tensor
+    input_gradients: Tensor
+    """Through this layer alone."""
+    outputs: Tensor
+    output_gradients: Tensor
+    images: int
+    """A layer's own batch may be larger, as where attention works in windows."""
+
+
+def observe(
+    module: nn.Module, layers: Collection[str], loss: Loss, batches: Iterable[Tensor]
+) -> Iterator[dict[str, Seen]]:
+    names = {module.get_submodule(name): name for name in layers}
+    inputs: dict[nn.Module, Tensor] = {}
+    outputs: dict[nn.Module, Tensor] = {}
+
+    def before(layer: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor:
+        inputs[layer] = arguments[0].view_as(arguments[0])  # a view has a gradient of its own
+        return inputs[layer]
+
+    def after(layer: nn.Module, _: object, result: Tensor) -> Tensor:
+        outputs[layer] = result
+        return result.clone()  # the next operation may work in place
+
+    random = torch.Generator().manual_seed(0)
+    watchers = [layer.register_forward_pre_hook(before) for layer in names]
+    watchers += [layer.register_forward_hook(after) for layer in names]
+    try:
+        for images in batches:
+            with torch.enable_grad():
+                final = module.eval()(images.requires_grad_())
+                # A random change of the outputs, weighted by how much the task minds it.
+                nudged = final.detach() + 0.1 * final.detach().std() * torch.randn(final.shape, generator=random)
+                (direction,) = torch.autograd.grad(loss(final, nudged), final)
+                size = direction.flatten(1).norm(dim=1).view(-1, *[1] * (direction.ndim - 1))
+                watched = [side[layer] for layer in names for side in (inputs, outputs)]
+                found = torch.autograd.grad(final, watched, direction / (size + 1e-20).sqrt(), materialize_grads=True)
+            yield {
+                name: Seen(
+                    inputs[layer].detach(), found[2 * place], outputs[layer].detach(), found[2 * place + 1], len(images)
+                )
+                for place, (layer, name) in enumerate(names.items())
+            }
+    finally:
+        for watcher in watchers:
+            watcher.remove()
+
+
+def harm_by_width(effects: Tensor) -> Tensor:
+    """From each component's effect on each image, the harm of keeping only the first n, for n from 0 to all.
+
+    An effect is summed over its image before it is squared: errors that agree across pixels do the most harm.
+    """
+    return nn.functional.pad(effects.flip(1).cumsum(1).square().sum(0).flip(0), (0, 1))
+
+
+def never_rising(harm: Tensor) -> Tensor:
+    return harm.flip(0).cummax(0).values.flip(0)

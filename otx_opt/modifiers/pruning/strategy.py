@@ -1,0 +1,147 @@
+"""Decides what the search tries next, from the candidates judged so far and nothing else."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from statistics import NormalDist
+
+from otx_opt.entities.report import Candidate
+from otx_opt.modifiers.pruning.forecast import Point, forecast
+from otx_opt.modifiers.pruning.planning import Plan
+from otx_opt.search.estimate import Z_95
+from otx_opt.search.standings import Standings
+
+_FIRST_SPEEDUP = 1.4
+_LEAST_GAIN = 1.04
+_MOST_GAIN = 2.5
+_MARGIN = 0.95
+_LEAST_PROMISE = 0.004
+# By what factor distillation shortens a distance, until that is measured. Least squares leaves it little to do,
+# except after a change of input size.
+_REACH, _REACH_WHEN_RESIZED = 1.1, 1.3
+_DISTILLATION_COST = 3  # in cuts
+_MOST_ROUNDS = 3
+# Distillation trains on close crops, so it suits a zoomed input better than the first comparison shows.
+_ZOOM_ALLOWANCE = 1.03
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """How the search made a candidate. It is kept in the candidate's details."""
+
+    level: int = 0
+    zoomed: bool = False
+    rounds: int = 0
+    """Of distillation."""
+    seconds: float = 0
+    """To make it, without any distillation."""
+
+
+class Strategy:
+    def __init__(self, standings: Standings, start: Point, baseline_ms: float) -> None:
+        """`start` is the model before any cut."""
+        self._standings, self._goal, self._start = standings, standings.goal, start
+        self._needed_speedup = baseline_ms / self._goal.latency_target_ms if self._goal.latency_target_ms else None
+
+    def attempts(self) -> list[tuple[Candidate, Attempt]]:
+        return [(each, Attempt(**each.details["search"])) for each in self._standings if "search" in each.details]
+
+    def unpruned_at(self, size: tuple[int, int]) -> tuple[Candidate, Attempt] | None:
+        """The better framing of a smaller input."""
+        found = [(each, how) for each, how in self.attempts() if each.input_size == size and not how.level + how.rounds]
+        return min(found, key=lambda pair: pair[0].distance / _ZOOM_ALLOWANCE ** pair[1].zoomed, default=None)
+
+    def wants_smaller_input(self, last: Candidate) -> bool:
+        if self._needed_speedup and self._goal.fast_enough(last):
+            return False
+        return 1.5 * last.expected_drop <= self._goal.budget  # each step down about doubles the distance
+
+    def next_move(self, plans: Sequence[Plan], *, distil: bool, cut_and_distil: bool) -> Point | Candidate | None:
+        """A setting to cut to, or a candidate to distil. The flags say what there is time for."""
+        measured = self._measured()
+        if len(plans) > 1 and not any(point.level for point in measured):
+            # The first cut gives the forecast its scale. It goes where there is both speed and room.
+            roomy = [point for point in measured if self._fits(1.5 * point.distance)] or measured[:1]
+            level = min(range(1, len(plans)), key=lambda level: abs(plans[level].speedup - _FIRST_SPEEDUP))
+            return replace(max(roomy, key=lambda point: point.speedup), level=level)
+
+        farthest = _MOST_GAIN * max(plans[point.level].speedup for point in measured)
+        points = [point for point in forecast(plans, measured) if plans[point.level].speedup <= farthest]
+        students = self._students() if distil else []
+        if self._needed_speedup:
+            return self._toward_target(self._needed_speedup, points, students)
+
+        moves: list[tuple[float, Point | Candidate]] = [
+            (self._promise(point.speedup, point.distance), point) for point in points
+        ]
+        for point in points if cut_and_distil else ():
+            promise = self._promise(point.speedup, point.distance / self._reach(point.size))
+            moves.append((promise / (1 + _DISTILLATION_COST), point))
+        for student, reach in students:
+            # Its labels' verdict will partly stay with it, and its distance is known rather than forecast.
+            luck = (student.drop - self._likely_drop(student.distance)) / 2
+            promise = self._promise(student.speedup, _MARGIN * student.distance / reach, luck)
+            moves.append((promise / _DISTILLATION_COST, student))
+        promise, move = max(moves, key=lambda pair: pair[0], default=(0, None))
+        return move if promise >= _LEAST_PROMISE else None
+
+    def _toward_target(
+        self, needed: float, points: list[Point], students: list[tuple[Candidate, float]]
+    ) -> Point | Candidate | None:
+        best, points = self._standings.best(), [point for point in points if self._fits(point.distance)]
+        fast = [point for point in points if point.speedup >= _LEAST_GAIN * needed]
+        if closer := [point for point in fast if not best or point.distance < 0.9 * best.distance]:
+            return min(closer, key=lambda point: point.distance)
+        if best:
+            return next((each for each, _ in students if each is best), None)
+        if near := [each for each, reach in students if each.speedup >= needed and self._fits(each.distance / reach)]:
+            return min(near, key=lambda each: each.distance)
+        reached = _LEAST_GAIN * max(each.speedup for each in self._measured())
+        return max((point for point in points if point.speedup > reached), key=lambda p: p.speedup, default=None)
+
+    def _students(self) -> list[tuple[Candidate, float]]:
+        """Each with its reach. A further round gains about half as much as the first."""
+        taught = {each.parent for each, how in self.attempts() if how.rounds}
+        return [
+            (each, self._reach(each.input_size) ** (0.5 if how.rounds else 1))
+            for each, how in self.attempts()
+            if each.name not in taught and how.rounds < _MOST_ROUNDS
+        ]
+
+    def _promise(self, speedup: float, distance: float, luck: float = 0) -> float:
+        """The expected gain in speed over the best candidate, as a share of it."""
+        best = self._standings.best()
+        gain = speedup / (best.speedup if best else 1)
+        if gain < _LEAST_GAIN or not self._fits(distance):
+            return 0
+        errors = sum(((each.drop_interval[1] - each.drop) / Z_95) ** 2 for each in self._standings)
+        spread = math.sqrt(errors * distance / (sum(each.distance for each in self._standings) + 1e-9)) + 1e-9
+        return (gain - 1) * NormalDist(self._likely_drop(distance) + luck, spread).cdf(self._goal.budget)
+
+    def _likely_drop(self, distance: float) -> float:
+        """On the validation images. If the original was lucky on those, every candidate measures above its due."""
+        doubt = self._goal.budget
+        measured = doubt + sum(each.drop for each in self._standings)
+        expected = doubt + sum(each.expected_drop for each in self._standings)
+        return self._standings.expected_drop(distance) * measured / (expected + 1e-9)
+
+    def _measured(self) -> list[Point]:
+        return [self._start] + [
+            Point(each.input_size, how.level, each.speedup, each.distance)
+            for each, how in self.attempts()
+            if not how.rounds and (how.level or (each, how) == self.unpruned_at(each.input_size))
+        ]
+
+    def _reach(self, size: tuple[int, int]) -> float:
+        resized = size != self._start.size
+        gains = [
+            self._standings[each.parent].distance / max(each.distance, 1e-9)
+            for each, how in self.attempts()
+            if how.rounds == 1 and each.parent and (each.input_size != self._start.size) == resized
+        ]
+        if not gains:
+            return _REACH_WHEN_RESIZED if resized else _REACH
+        return max(sum(gains) / len(gains), 1) ** 0.8  # the next has less time
+
+    def _fits(self, distance: float) -> bool:
+        return self._standings.expected_drop(distance) <= _MARGIN * self._goal.budget

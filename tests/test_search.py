@@ -1,0 +1,90 @@
+"""Whole searches on a tiny model. Which candidate is fastest depends on the machine, so nothing here does."""
+
+import pytest
+import torch
+
+import otx_opt
+from otx_opt import BudgetNotMet, InputError, OptimizationMethod
+from tests import tiny
+
+SEARCH = "recipe.stages.search.modifiers.pruning_search"
+QUICK = tiny.OPTIONS | {f"{SEARCH}.most_images": 48, f"{SEARCH}.distillation_epochs": 1}
+FP32 = {"nncf_optimization": {"enable_quantization": False, "enable_pruning": True}}
+
+
+@pytest.fixture(scope="module")
+def fastest(tmp_path_factory, data, weights):
+    out = tmp_path_factory.mktemp("fastest") / "model"
+    steps = []
+
+    def stop_once(name, *_):
+        if name.startswith("Scoring") and "pruned" in name and "stopped" not in steps:
+            steps.append("stopped")
+            raise otx_opt.JobCancelled
+        steps.append(name)
+
+    parameters = otx_opt.OptimizationParameters(resume=True, update_step=stop_once)
+    job = {"weights": weights, "preset": "fastest", "max_drop": 3, "options": QUICK, "parameters": parameters}
+    with pytest.raises(otx_opt.JobCancelled):
+        otx_opt.optimize(tiny.SPEC, data, out=out, **job)
+    entity = otx_opt.optimize(tiny.SPEC, data, out=out, **job)
+    assert not {"Scoring int8", "Ranking channels"} & set(steps[steps.index("stopped") :])
+    return entity
+
+
+@pytest.fixture(scope="module")
+def smallest(fastest, tmp_path_factory):
+    """The result, or another candidate on its front."""
+    front = [each for each in fastest.report.candidates if each.on_front]
+    name = min(front, key=lambda each: each.size_bytes).name
+    out = tmp_path_factory.mktemp("smallest") / "model"
+    return fastest if name == fastest.report.candidate else otx_opt.pick(fastest, name, max_drop=100, out=out)
+
+
+def test_fastest_starts_from_plain_int8_and_its_result_takes_raw_images(fastest, data):
+    report = fastest.report
+    assert report.candidates[0].name == report.lineage()[0].name == "int8"
+    assert {"size28", "size28-zoomed"} < {each.name for each in report.candidates}
+    assert OptimizationMethod.INPUT_RESOLUTION in fastest.optimization_methods
+    assert otx_opt.evaluate(fastest.folder, data)["score"] == report.optimized.score >= report.baseline.score - 3
+
+
+def test_pruned_then_quantized_entity_reloads_in_a_new_process(smallest, model):
+    code = """
+import sys, torch, otx_opt
+from tests import tiny
+module = otx_opt.load_module(sys.argv[1], tiny.convnet())
+module(torch.zeros(2, 3, 16, 16)).sum().backward()
+print(sum(map(torch.numel, module.parameters())))
+"""
+    assert OptimizationMethod.QUANTIZATION in smallest.optimization_methods
+    assert int(tiny.python(code, smallest.folder)) < sum(map(torch.numel, model.parameters()))
+
+
+def test_any_kept_candidate_becomes_an_entity(fastest, data, tmp_path):
+    kept = [each for each in fastest.report.candidates if each.kept]
+    assert kept
+    for each in kept:
+        picked = otx_opt.pick(fastest.folder, each.name, max_drop=100, out=tmp_path / each.name)
+        assert otx_opt.evaluate(picked.folder, data)["score"] == picked.report.optimized.score == each.score
+        assert otx_opt.load_module(picked, tiny.convnet())(torch.zeros(1, 3, 32, 32)).shape == (1, 3)
+    with pytest.raises(BudgetNotMet, match="--max-drop"):
+        otx_opt.pick(fastest, kept[0].name, max_drop=0)
+    with pytest.raises(InputError, match="Unknown kept candidate"):
+        otx_opt.pick(fastest, "other")
+
+
+def test_fp32_pruning_to_a_latency_target_distils_the_best(model, data):
+    entity = otx_opt.optimize(model, data, options=QUICK | FP32 | {"job.latency_target_ms": 1000})
+    assert entity.precision == [otx_opt.ModelPrecision.FP32]
+    assert OptimizationMethod.QUANTIZATION not in entity.optimization_methods
+    assert entity.report.optimized.size_bytes < entity.report.baseline.size_bytes
+    assert "most accurate one that meets 1000 ms" in entity.report.reason
+    assert any("-distilled" in each.name for each in entity.report.candidates)
+
+
+def test_nothing_to_prune_gives_plain_int8_and_says_so(model, data):
+    options = QUICK | {f"{SEARCH}.alignment": 128, "job.objective": "throughput"}
+    entity = otx_opt.optimize(model, data, preset="nncf_quantization_pruning", options=options)
+    assert entity.optimization_methods == [OptimizationMethod.QUANTIZATION]
+    assert any("no channels whose removal" in note for note in entity.report.notes)

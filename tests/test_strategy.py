@@ -1,0 +1,90 @@
+"""The search's choices, on candidates with stated figures."""
+
+from dataclasses import asdict
+
+from otx_opt.entities.report import Candidate
+from otx_opt.modifiers.pruning.forecast import Point
+from otx_opt.modifiers.pruning.planning import Plan
+from otx_opt.modifiers.pruning.strategy import Attempt, Strategy
+from otx_opt.search.standings import Goal, Standings
+
+FULL, SMALL = (224, 224), (160, 160)
+BASELINE_MS = 20
+PLANS = [Plan(speedup=1.05**level, harm=level**2) for level in range(40)]
+
+
+def candidate(name, speedup, distance, *, drop=None, size=FULL, parent=None, **attempt):
+    drop, margin = distance if drop is None else drop, 1.2 * distance**0.5  # as on 500 images
+    return Candidate(
+        name=name,
+        parent=parent,
+        technique="",
+        weights=name,
+        input_size=size,
+        size_bytes=1,
+        distance=distance,
+        implied_drop=distance,
+        drop=drop,
+        drop_interval=(drop - margin, drop + margin),
+        speedup=speedup,
+        speedup_interval=(speedup, speedup),
+        latency_ms=BASELINE_MS / speedup,
+        score=90 - drop,
+        details={"search": asdict(Attempt(**attempt))},
+    )
+
+
+def cut(level, distance, **more):
+    return candidate(f"pruned{level}", PLANS[level].speedup, distance, level=level, **more)
+
+
+def strategy(*candidates, budget=1, target=None):
+    standings = Standings(Goal(budget, latency_target_ms=target), candidates)
+    return Strategy(standings, Point(FULL, 0, 1, 0), BASELINE_MS)
+
+
+def move(*candidates, distil=False, **goal):
+    return strategy(*candidates, **goal).next_move(PLANS, distil=distil, cut_and_distil=distil)
+
+
+def test_the_level_rises_with_room_and_falls_without():
+    assert move(cut(7, 0.25)).level == 13
+    assert move(cut(7, 2)).level == 4
+    assert move(cut(7, 0.9)) is None
+
+
+def test_labels_that_keep_measuring_high_lower_the_aim():
+    assert move(cut(20, 0.9, drop=3), cut(21, 1, drop=3)).level < move(cut(20, 0.9, drop=1.1)).level - 3
+
+
+def test_the_first_cut_goes_to_the_fastest_size_that_has_room():
+    small = candidate("size160", 1.9, 0.8, size=SMALL)
+    assert move(small, budget=1).size == FULL
+    assert move(small, budget=3).size == SMALL
+
+
+def test_a_closer_crop_is_kept_unless_it_does_harm():
+    plain = candidate("size160", 1.9, 1, size=SMALL)
+    for distance, chosen in ((1.01, "zoomed"), (1.2, "size160")):
+        zoomed = candidate("zoomed", 1.9, distance, size=SMALL, zoomed=True)
+        assert strategy(plain, zoomed).unpruned_at(SMALL)[0].name == chosen
+
+
+def test_distillation_goes_to_a_near_miss_and_learns_its_reach():
+    tried = [cut(10, 0.9), candidate("size160", 1.9, 1.2, size=SMALL)]
+    assert move(*tried, distil=True).name == "size160"
+
+    def after(distance):
+        return move(*tried, candidate("taught", 1.9, distance, size=SMALL, parent="size160", rounds=1), distil=True)
+
+    assert after(0.6).size == SMALL
+    assert after(1.2) is None
+
+
+def test_a_latency_target_takes_the_mildest_cut_that_meets_it():
+    assert move(cut(7, 0.5), budget=100, target=10).level == 16
+    assert move(cut(7, 0.5), cut(16, 2.5), budget=100, target=10, distil=True).name == "pruned16"
+
+
+def test_a_target_out_of_sight_is_approached_as_far_as_the_forecast_reaches():
+    assert move(cut(7, 0.5), budget=100, target=0.1).level == 25
