@@ -24,4 +24,4 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	PYTHONPATH=tasks $(BIN)/lint-imports
+	PYTHONPATH=api:tasks $(BIN)/lint-imports

@@ -53,7 +53,7 @@ def some_of(names: Iterable[object], limit: int = 8) -> str:
 def unknown_name(kind: str, name: str, valid: Iterable[str]) -> str:
     """A message for a misspelt name, with the nearest valid one."""
     names = sorted(valid)
-    nearest = difflib.get_close_matches(name, names, n=1, cutoff=0.5)
+    nearest = difflib.get_close_matches(name[:200], names, n=1, cutoff=0.5)
     hint = f" Did you mean '{nearest[0]}'?" if nearest else ""
     listing = f" Valid: {some_of(names, 12)}." if len(names) <= 12 or not nearest else ""
     return f"Unknown {kind} '{name}'.{hint}{listing}"

@@ -28,3 +28,15 @@ class Registry:
 
 TASKS = Registry("task", "otx_opt.tasks")
 MODIFIERS = Registry("modifier", "otx_opt.modifiers")
+
+
+def task_descriptions() -> dict[str, str]:
+    """The first line of each task's docstring, or why it cannot be loaded."""
+
+    def description(name: str) -> str:
+        try:
+            return (TASKS.load(name).__doc__ or "").strip().partition("\n")[0]
+        except InputError as error:
+            return str(error)
+
+    return {name: description(name) for name in TASKS.names()}

@@ -75,6 +75,11 @@ class Problem(ABC):
     ) -> DatasetEntity:
         """The dataset with its classes in the model's order. `known` holds the model's own names, if any."""
 
+    @classmethod
+    def known_models(cls) -> list[str]:
+        """The specs that name a library's model, and so are safe to take from a stranger. The service takes these."""
+        return []
+
     @abstractmethod
     def load_network(self, template: ModelTemplate, new_head: int | None = None) -> Network:
         """Builds the trained model. With `new_head`, it is about to be trained for that many classes."""

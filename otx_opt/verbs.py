@@ -15,9 +15,8 @@ from otx_opt.entities.environment import (
     OptimizationType,
     TaskEnvironment,
 )
-from otx_opt.entities.hyperparameters import Hyperparameters
+from otx_opt.entities.hyperparameters import Hyperparameters, job_options
 from otx_opt.entities.model import MANIFEST, ModelEntity
-from otx_opt.entities.schema import merged
 from otx_opt.errors import BudgetNotMet, InputError
 from otx_opt.files import check_new_folder
 from otx_opt.plugins import TASKS
@@ -50,13 +49,9 @@ def optimize(
     of torch datasets. `options` holds further hyperparameters, nested or by dotted key. With `out`, the
     entity is saved there too, and a stopped job goes on where it was when it is called again.
     """
-    shortcuts = {
-        "nncf_optimization.maximal_accuracy_degradation": max_drop,
-        "job.preset": preset,
-        "job.time_limit": time_limit,
-    }
+    options = job_options(options, max_drop=max_drop, preset=preset, time_limit=time_limit)
     kind = OptimizationType.POT if post_training_only else OptimizationType.NNCF
-    with _task_for(model, weights, task, out, options, shortcuts) as (runner, entity):
+    with _task_for(model, weights, task, out, options) as (runner, entity):
         entity.train_dataset = _dataset(type(runner), data, labels)
         runner.optimize(kind, entity.train_dataset, entity, parameters or OptimizationParameters(resume=True))
     return entity
@@ -76,8 +71,8 @@ def train(
     parameters: OptimizationParameters | None = None,
 ) -> ModelEntity:
     """Fine-tunes a dense model on `data`. The arguments are those of `optimize`."""
-    shortcuts = {"learning_parameters.num_iters": epochs, "job.time_limit": time_limit}
-    with _task_for(model, weights, task, out, options, shortcuts) as (runner, entity):
+    options = job_options(options, epochs=epochs, time_limit=time_limit)
+    with _task_for(model, weights, task, out, options) as (runner, entity):
         entity.train_dataset = _dataset(type(runner), data, labels)
         runner.train(entity.train_dataset, entity, parameters or OptimizationParameters(resume=True))
     return entity
@@ -158,11 +153,9 @@ def _task_for(
     weights: Location | ModelEntity | None,
     task: str | None,
     out: Location | None,
-    options: Mapping[str, Any] | None,
-    shortcuts: Mapping[str, Any],
+    options: Mapping[str, Any],
 ) -> Iterator[tuple[BaseTask, ModelEntity]]:
-    given = {key: value for key, value in shortcuts.items() if value is not None}
-    hyperparameters = Hyperparameters.parse(merged(merged({}, options or {}), given))
+    hyperparameters = Hyperparameters.parse(options)
     if out:
         check_new_folder(Path(out))
     if parent := _as_entity(model):

@@ -8,7 +8,7 @@ import traceback
 
 import typer
 
-from otx_opt.cli import inspection, jobs
+from otx_opt.cli import inspection, jobs, remote, service
 from otx_opt.errors import JobCancelled, OtxOptError, first_line
 
 app = typer.Typer(
@@ -23,11 +23,15 @@ for command in (
     inspection.predict,
     jobs.pick,
     jobs.run,
+    service.serve,
+    service.worker,
+    remote.submit,
     inspection.presets,
     inspection.tasks,
     jobs.demo,
 ):
     app.command()(command)
+app.add_typer(remote.jobs, name="jobs")
 
 
 def main() -> None:

@@ -7,7 +7,6 @@ from typing import Annotated
 from typer import Argument, Option
 
 from otx_opt.cli.jobs import Labels
-from otx_opt.errors import InputError
 
 ModelDir = Annotated[Path, Argument(metavar="MODEL_DIR", help="A model entity's folder.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON, one object a line.")]
@@ -60,15 +59,9 @@ def presets(
 
 def tasks() -> None:
     """List the installed tasks."""
-    from otx_opt.plugins import TASKS
+    from otx_opt.plugins import task_descriptions
 
-    def summary(name: str) -> str:
-        try:
-            return (TASKS.load(name).__doc__ or "").strip().partition("\n")[0]
-        except InputError as error:
-            return str(error)
-
-    _print_pairs({name: summary(name) for name in TASKS.names()})
+    _print_pairs(task_descriptions())
 
 
 def _print_pairs(pairs: dict[str, str]) -> None:

@@ -27,6 +27,10 @@ Out = Annotated[Path, Option(help="A new folder for the result.")]
 Task = Annotated[str | None, Option(help="See `otx-opt tasks`.", show_default="classification")]
 Labels = Annotated[Path | None, Option(help="The classes in the model's order, a line each.")]
 TimeLimit = Annotated[str | None, Option(metavar="15m", help="For the whole job.")]
+JobTimeLimit = Annotated[str | None, Option(metavar="15m", help="For the whole job.", show_default="30m")]
+Preset = Annotated[str | None, Option(help="See `otx-opt presets`.", show_default="nncf_quantization")]
+MaxDrop = Annotated[float | None, Option(metavar="POINTS", help="The accuracy budget.", show_default="1")]
+PostTrainingOnly = Annotated[bool | None, Option("--post-training-only", help="Never train.")]
 RecipeFile = Annotated[Path | None, Option(help="A recipe to run in place of a preset.")]
 Config = Annotated[Path | None, Option(help="Settings in YAML, such as an entity's config.yaml.")]
 Assignments = Annotated[list[str] | None, Option("--set", metavar="GROUP.KEY=VALUE", help="Any hyperparameter.")]
@@ -45,10 +49,10 @@ def optimize(
     data: Data = None,
     task: Task = None,
     labels: Labels = None,
-    preset: Annotated[str | None, Option(help="See `otx-opt presets`.", show_default="nncf_quantization")] = None,
-    max_drop: Annotated[float | None, Option(metavar="POINTS", help="The accuracy budget.", show_default="1")] = None,
-    time_limit: Annotated[str | None, Option(metavar="15m", help="For the whole job.", show_default="30m")] = None,
-    post_training_only: Annotated[bool | None, Option("--post-training-only", help="Never train.")] = None,
+    preset: Preset = None,
+    max_drop: MaxDrop = None,
+    time_limit: JobTimeLimit = None,
+    post_training_only: PostTrainingOnly = None,
     recipe: RecipeFile = None,
     config: Config = None,
     assignments: Assignments = None,
@@ -102,7 +106,7 @@ def pick(
     """Make an entity of another candidate, without searching again."""
     from otx_opt import verbs
 
-    _show(verbs.pick(result, candidate, max_drop=max_drop, out=out).report, out)
+    show_report(verbs.pick(result, candidate, max_drop=max_drop, out=out).report, out)
 
 
 def demo(
@@ -136,12 +140,12 @@ def _optimize(arguments: dict[str, Any], out: Path, **display: Any) -> None:
     except BudgetNotMet as error:
         if error.report is None:
             raise
-        _show(error.report, out)
+        show_report(error.report, out)
         raise typer.Exit(error.exit_status) from None
-    _show(report, out)
+    show_report(report, out)
 
 
-def _show(report: "Report", out: Path) -> None:
+def show_report(report: "Report", out: Path) -> None:
     from rich.console import Console
 
     from otx_opt.report.terminal import summary

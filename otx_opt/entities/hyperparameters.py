@@ -1,13 +1,20 @@
 """The options of a job. The CLI and the Python interface share this one schema."""
 
 import re
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
 from otx_opt.entities.preprocessing import PreprocessingOverrides
-from otx_opt.entities.schema import Options
+from otx_opt.entities.schema import Options, merged
 
+_SHORTCUTS = {
+    "max_drop": "nncf_optimization.maximal_accuracy_degradation",
+    "preset": "job.preset",
+    "time_limit": "job.time_limit",
+    "epochs": "learning_parameters.num_iters",
+}
 _SECONDS = {"h": 3600, "m": 60, "s": 1}
 _DURATION_PART = r"(\d+(?:\.\d+)?)\s*(h(?:ours?)?|m(?:in(?:ute)?s?)?|s(?:ec(?:ond)?s?)?)\s*"
 
@@ -25,6 +32,9 @@ def _parse_duration(value: object) -> object:
 
 def _capitalize(value: object) -> object:
     return value.capitalize() if isinstance(value, str) else value
+
+
+Duration = Annotated[float, BeforeValidator(_parse_duration, json_schema_input_type=float | str), Field(gt=0)]
 
 
 class NNCFOptimization(Options):
@@ -61,7 +71,7 @@ class LearningParameters(Options):
 class JobParameters(Options):
     preset: str | None = None
     """A preset by name, in place of the one that nncf_optimization selects."""
-    time_limit: Annotated[float, BeforeValidator(_parse_duration), Field(gt=0)] | None = None
+    time_limit: Duration | None = None
     """Seconds, or text such as 15m. Optimizing stops after 30 minutes by default; training has no limit."""
     objective: Literal["latency", "throughput"] = "latency"
     """Time one image at a time, or a stream of them on all cores."""
@@ -86,3 +96,9 @@ class Hyperparameters(Options):
         if self.job.latency_target_ms and "maximal_accuracy_degradation" not in group.model_fields_set:
             return 100.0
         return group.maximal_accuracy_degradation
+
+
+def job_options(options: Mapping[str, Any] | None, **shortcuts: object) -> dict[str, Any]:
+    """Nested plain data, with the shortcuts that are not None laid over it."""
+    given = {_SHORTCUTS[name]: value for name, value in shortcuts.items() if value is not None}
+    return merged(merged({}, options or {}), given)

@@ -32,6 +32,15 @@ class Options(BaseModel):
             raise InputError("\n".join(cls._explain(problem, prefix) for problem in error.errors())) from error
 
     @classmethod
+    def problems(cls, values: object) -> list[tuple[str, str]]:
+        """What `parse` would complain of, by dotted key."""
+        try:
+            cls.model_validate(values)
+        except ValidationError as error:
+            return [(".".join(map(str, problem["loc"])), cls._explain(problem, "")) for problem in error.errors()]
+        return []
+
+    @classmethod
     def dotted_keys(cls) -> Iterator[str]:
         for name, field in cls.model_fields.items():
             yield name
@@ -56,7 +65,7 @@ class Options(BaseModel):
         group, _, leaf = key.rpartition(".")
         keys = [*cls.dotted_keys(), *(f"{group}.{name}" for name in cls._keyed_options(problem["loc"]))]
         in_other_group = [known for known in keys if known.rpartition(".")[2] == leaf]
-        nearest = in_other_group or difflib.get_close_matches(key, keys, n=1, cutoff=0.5)
+        nearest = in_other_group or difflib.get_close_matches(key[:200], keys, n=1, cutoff=0.5)
         siblings = [known.rpartition(".")[2] for known in keys if known.rpartition(".")[0] == group]
         hint = f" Did you mean '{prefix}{nearest[0]}'?" if nearest else ""
         valid = f" Valid here: {some_of(siblings, 12)}." if siblings else ""

@@ -48,6 +48,12 @@ class ClassificationTask(BaseTask):
             )
         return labels.in_model_order(dataset, known, output_shape[1])
 
+    @classmethod
+    def known_models(cls) -> list[str]:
+        from otx_opt_tasks.classification.models.sources import SOURCES
+
+        return [f"{kind}:{name}" for kind, source in SOURCES.items() for name in source.names()]
+
     def load_network(self, template: ModelTemplate, new_head: int | None = None) -> Network:
         from otx_opt_tasks.classification.models import load_network
 

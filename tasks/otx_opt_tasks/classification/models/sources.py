@@ -25,6 +25,10 @@ State = dict[str, Tensor]
 
 
 class Source:
+    def names(self) -> list[str]:
+        """All models that the library defines, where it has such a list."""
+        return []
+
     def build(self, name: str, *, pretrained: bool, training: bool = False) -> Network:
         """Without `pretrained`, the caller loads every tensor."""
         raise NotImplementedError
@@ -38,6 +42,11 @@ class Source:
 
 
 class Timm(Source):
+    def names(self) -> list[str]:
+        import timm
+
+        return [*timm.list_models(), *timm.list_pretrained()]
+
     def build(self, name: str, *, pretrained: bool, training: bool = False) -> Network:
         import timm
 
@@ -56,10 +65,15 @@ class Timm(Source):
 class Torchvision(Source):
     _WITH_AUXILIARY_HEADS = ("googlenet", "inception_v3")
 
+    def names(self) -> list[str]:
+        from torchvision import models
+
+        return models.list_models(models)
+
     def build(self, name: str, *, pretrained: bool, training: bool = False) -> Network:
         from torchvision import models
 
-        if name not in (valid := models.list_models(models)):
+        if name not in (valid := self.names()):
             raise InputError(unknown_name("torchvision classifier", name, valid))
         weights = models.get_model_weights(name).DEFAULT
         # Their published weights, and so anything fine-tuned from them, rescale the input inside the model.

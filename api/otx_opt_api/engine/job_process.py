@@ -1,0 +1,156 @@
+"""One job's process. Its order comes on standard input, updates leave on standard output, and the rest is its log."""
+
+import faulthandler
+import logging
+import os
+import shutil
+import signal
+import sys
+import threading
+import time
+import traceback
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TextIO
+
+from filelock import FileLock
+
+import otx_opt
+from otx_opt.plugins import TASKS
+from otx_opt.verbs import work_folder
+from otx_opt_api.engine.order import Order, Outcome, Update
+from otx_opt_api.intake.confinement import EXPORTED_SUFFIXES, check_images_inside, check_self_contained
+from otx_opt_api.processes import give_way, without_paths
+from otx_opt_api.schemas import State
+from otx_opt_api.settings import Settings
+
+_UPDATE_SECONDS = 0.25
+# A failed write frees what it had written, so a full disk may show a little room afterwards.
+_NEARLY_FULL_BYTES = 200 * 10**6
+
+
+class _Reporter(logging.Handler):
+    def __init__(self, channel: TextIO, folders: dict[Path, str]) -> None:
+        super().__init__()
+        self._channel, self._folders = channel, folders
+        self._update, self._sent_at = Update(), 0.0
+
+    def update_progress(self, percent: float, score: float | None = None) -> None:
+        self._update.progress = percent
+
+    def update_step(self, name: str, done: int, total: int) -> None:
+        is_new = name != self._update.step
+        self._update.step, self._update.done, self._update.total = name, done, total
+        if is_new:
+            _log(name)
+        if is_new or time.monotonic() - self._sent_at > _UPDATE_SECONDS:
+            self._send()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "Note: " if record.levelno >= logging.WARNING else ""
+        message = without_paths(prefix + record.getMessage(), self._folders)
+        _log(message)
+        self._send(message=message)
+
+    def finish(self, outcome: Outcome) -> None:
+        outcome.error = outcome.error and without_paths(outcome.error, self._folders)
+        _log(f"Ended as {outcome.state}. {outcome.error or ''}")
+        self._send(outcome=outcome)
+
+    def _send(self, **extra: Any) -> None:
+        print(self._update.model_copy(update=extra).model_dump_json(), file=self._channel, flush=True)
+        self._sent_at = time.monotonic()
+
+
+def _optimize(order: Order, settings: Settings, job_id: str, reporter: _Reporter) -> None:
+    started, root, labels = time.monotonic(), settings.data_dir, None
+    if order.labels:
+        labels = settings.job_folder(job_id) / "labels.txt"
+        labels.write_text("\n".join(order.labels), encoding="utf-8")
+    dataset = TASKS.load(order.task).read_dataset(root / order.data, labels)
+    check_images_inside(dataset, root / order.data_bounds)
+    model = order.model_spec or root / str(order.model_path)
+    if isinstance(model, Path) and model.suffix.lower() in EXPORTED_SUFFIXES:
+        check_self_contained(model)
+    otx_opt.optimize(
+        model,
+        dataset,
+        weights=root / order.weights if order.weights else None,
+        out=settings.result_folder(job_id),
+        task=order.task,
+        options=order.options,
+        post_training_only=order.post_training_only,
+        parameters=otx_opt.OptimizationParameters(
+            resume=True, update_progress=reporter.update_progress, update_step=reporter.update_step, started_at=started
+        ),
+    )
+
+
+def _run(order: Order, settings: Settings, job_id: str, reporter: _Reporter) -> Outcome:
+    result = settings.result_folder(job_id)
+    try:
+        if not result.exists():  # else an earlier process finished, and died before it could say so
+            _optimize(order, settings, job_id, reporter)
+    except otx_opt.BudgetNotMet as error:
+        if error.report is None:
+            return Outcome(state=State.NOT_MET, exit_status=error.exit_status, error=str(error))
+    except Exception as error:
+        return _failure(error, result)
+    for left in result.parent.glob(f".{result.name}.*"):
+        shutil.rmtree(left)
+    report = otx_opt.Report.model_validate_json((result / "report.json").read_bytes())
+    if report.verdict == "accepted":
+        return Outcome(state=State.SUCCEEDED, exit_status=0)
+    return Outcome(state=State.NOT_MET, exit_status=otx_opt.BudgetNotMet.exit_status, error=report.reason)
+
+
+def _failure(error: Exception, result: Path) -> Outcome:
+    status, cause = 1, f"{type(error).__name__}: {otx_opt.first_line(error)}"
+    if isinstance(error, otx_opt.OtxOptError):
+        status, cause = error.exit_status, str(error)
+    else:
+        _log("".join(traceback.format_exception(error)))
+    # The libraries report both of these in many ways, few of them clear.
+    if isinstance(error, MemoryError) or any(sign in cause for sign in ("allocate", "bad_alloc")):
+        status, cause = 1, f"The job ran out of memory. {cause}"
+    elif (
+        free := shutil.disk_usage(result.parent).free
+    ) < _NEARLY_FULL_BYTES and status != otx_opt.InputError.exit_status:
+        shutil.rmtree(work_folder(result), ignore_errors=True)  # so that the service and other jobs can go on
+        cause = f"The server's disk is full ({free // 10**6} MB free), so the job's work was deleted. {cause}"
+    return Outcome(state=State.FAILED, exit_status=status, error=cause)
+
+
+def _log(text: str) -> None:
+    with suppress(OSError):  # a full disk must not hide the outcome
+        os.write(sys.stderr.fileno(), f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n".encode())
+
+
+def _end_with_the_worker() -> None:
+    """Standard input closes however the worker dies."""
+    os.read(sys.stdin.fileno(), 1)
+    os.killpg(0, signal.SIGKILL)
+
+
+def main() -> None:
+    give_way()
+    faulthandler.enable()
+    settings, job_id = Settings(Path(sys.argv[1])), sys.argv[2]
+    order = Order.model_validate_json(sys.stdin.buffer.readline())
+    threading.Thread(target=_end_with_the_worker, daemon=True).start()
+    # Whatever a library prints goes to the log, not into the updates.
+    channel = os.fdopen(os.dup(sys.stdout.fileno()), "w", encoding="utf-8")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+
+    folders = {settings.data_dir / order.data: "the dataset", settings.job_folder(job_id): "the job's folder"}
+    reporter = _Reporter(channel, folders | {settings.data_dir: "the data folder"})
+    logger = logging.getLogger("otx_opt")
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    logger.addHandler(reporter)
+    with FileLock(settings.job_lock(job_id)):
+        reporter.finish(_run(order, settings, job_id, reporter))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,39 @@
+"""What passes between a worker and a job's process."""
+
+from typing import Any
+
+from pydantic import BaseModel
+
+from otx_opt_api.schemas import State
+
+
+class Order(BaseModel):
+    """A checked request. Paths are relative to the data folder, which machines may mount at different places."""
+
+    task: str
+    model_spec: str | None = None
+    model_path: str | None = None
+    weights: str | None = None
+    data: str
+    data_bounds: str
+    """The folder that all of the dataset's images must lie in."""
+    labels: list[str] | None = None
+    options: dict[str, Any]
+    post_training_only: bool = False
+
+
+class Outcome(BaseModel):
+    state: State
+    exit_status: int
+    error: str | None = None
+
+
+class Update(BaseModel):
+    """A line from the job's process."""
+
+    progress: float = 0
+    step: str | None = None
+    done: int = 0
+    total: int = 0
+    message: str | None = None
+    outcome: Outcome | None = None

@@ -1,0 +1,1 @@
+"""Checks what users send before it is stored or queued."""

@@ -1,0 +1,145 @@
+"""The process that stores and checks one upload. The file is its standard input, and it prints what it found."""
+
+import errno
+import json
+import math
+import shutil
+import sys
+import warnings
+import zipfile
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import IO, Any
+
+from otx_opt.entities.dataset import Subset, subset_named
+from otx_opt.errors import InputError, first_line, some_of
+from otx_opt.plugins import TASKS
+from otx_opt_api.intake.archives import TooLarge, check_zip, is_zip, unpack
+from otx_opt_api.intake.confinement import EXPORTED_SUFFIXES, check_images_inside, check_self_contained
+from otx_opt_api.processes import give_way, without_paths
+from otx_opt_api.settings import Limits
+
+_SPLIT_NAMES = {Subset.TRAINING: "train", Subset.VALIDATION: "val", Subset.TESTING: "test"}
+_FILE_NAMES = {"safetensors": "weights.safetensors", "checkpoint": "checkpoint.pth", "onnx": "model.onnx"}
+
+
+def inspect_dataset(file: IO[bytes], folder: Path, task: str, limits: Limits) -> dict[str, Any]:
+    from PIL import Image
+
+    from otx_opt.data.images import open_picture
+
+    unpack(file, folder, limits)
+    root = _dataset_root(folder)
+    dataset = TASKS.load(task).read_dataset(root)
+    check_images_inside(dataset, folder)
+
+    def check(media: Path) -> None:
+        try:
+            open_picture(media, draft_size=8)
+        except InputError as error:
+            if isinstance(error.__cause__, Image.DecompressionBombError):
+                raise TooLarge(
+                    f"{media} is past the limit of {limits.image_pixels:,} pixels (image_pixels)."
+                ) from error
+            raise
+
+    Image.MAX_IMAGE_PIXELS = math.ceil(limits.image_pixels / 2)  # Pillow refuses at twice this, before decoding
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(check, (item.media for item in dataset)))
+    return {
+        "path": str(root.relative_to(folder)),
+        "task": task,
+        "classes": dataset.label_schema.names,
+        "splits": Counter(_SPLIT_NAMES.get(item.subset, "unsplit") for item in dataset),
+        "images": len(dataset),
+        "notes": [without_paths(note, {folder: "the archive"}) for note in dataset.notes],
+    }
+
+
+def inspect_weights(file: IO[bytes], folder: Path, limits: Limits) -> dict[str, Any]:
+    kind = _weights_format(file, limits)
+    if kind == "openvino":
+        unpack(file, folder, limits)
+        found = [path for path in sorted(folder.rglob("*.[xX][mM][lL]")) if not path.name.startswith(".")]
+        if len(found) != 1:
+            names = some_of(path.relative_to(folder) for path in found) or "none"
+            raise InputError(f"A zipped IR holds one .xml file and its .bin file. The .xml files here: {names}.")
+        path = found[0]
+    else:
+        path = folder / _FILE_NAMES[kind]
+        file.seek(0)
+        with path.open("wb") as target:
+            shutil.copyfileobj(file, target)
+
+    if path.suffix.lower() in EXPORTED_SUFFIXES:
+        from otx_opt.deploy.ir import read_model
+
+        check_self_contained(path)
+        shapes = [node.shape for node in read_model(path).get_ops() if node.get_type_name() == "Constant"]
+    elif kind == "safetensors":
+        shapes = _safetensors_shapes(path)
+    else:
+        from otx_opt.network.weights import read_weights
+
+        shapes = [tensor.shape for tensor in read_weights(path).values()]
+    counts = {"tensors": len(shapes), "parameters": sum(map(math.prod, shapes))}
+    return {"path": str(path.relative_to(folder)), "format": kind, **counts}
+
+
+def _dataset_root(folder: Path) -> Path:
+    """People zip a dataset's folder as often as its contents."""
+    entries = [path for path in folder.iterdir() if not path.name.startswith(".") and path.name != "__MACOSX"]
+    if len(entries) != 1 or not entries[0].is_dir() or subset_named(entries[0].name):
+        return folder
+    return (
+        _dataset_root(entries[0])
+        if any(path.is_dir() or path.suffix == ".txt" for path in entries[0].iterdir())
+        else folder
+    )
+
+
+def _weights_format(file: IO[bytes], limits: Limits) -> str:
+    if is_zip(file):
+        return "checkpoint" if any(name.endswith("data.pkl") for name in check_zip(file, limits)) else "openvino"
+    file.seek(0)
+    start = file.read(9)
+    return "safetensors" if start[8:] == b"{" else "checkpoint" if start[:1] == b"\x80" else "onnx"
+
+
+def _safetensors_shapes(path: Path) -> list[list[int]]:
+    """From the header, which the library checks against the file's length."""
+    import safetensors
+
+    try:
+        with safetensors.safe_open(path, "numpy") as stored:
+            shapes = [stored.get_slice(name).get_shape() for name in stored.offset_keys()]
+    except safetensors.SafetensorError as error:
+        raise InputError(f"The safetensors file is damaged: {first_line(error)}.") from error
+    if not shapes:
+        raise InputError("The safetensors file holds no tensors.")
+    return shapes
+
+
+def main() -> None:
+    give_way()
+    warnings.simplefilter("ignore")
+    kind, task, staging, limits_json = sys.argv[1:]
+    file, folder, limits = sys.stdin.buffer, Path(staging), Limits.model_validate_json(limits_json)
+    try:
+        folder.mkdir()
+        found = (
+            inspect_dataset(file, folder, task, limits) if kind == "dataset" else inspect_weights(file, folder, limits)
+        )
+    except InputError as error:
+        refusal = without_paths(str(error), {folder: "The archive"})
+        found = {"status": 413 if isinstance(error, TooLarge) else 422, "refusal": refusal}
+    except (OSError, zipfile.BadZipFile) as error:
+        full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+        cause = getattr(error, "strerror", None) or first_line(error)
+        found = {"status": 507 if full else 422, "refusal": f"The upload cannot be stored: {cause}."}
+    print(json.dumps(found))
+
+
+if __name__ == "__main__":
+    main()

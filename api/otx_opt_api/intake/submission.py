@@ -1,0 +1,158 @@
+"""Turns a job request into an order, or names everything that is wrong with it."""
+
+import difflib
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from otx_opt.entities.hyperparameters import Hyperparameters, job_options
+from otx_opt.entities.schema import merged
+from otx_opt.errors import InputError
+from otx_opt.plugins import TASKS
+from otx_opt.recipe.presets import resolve_recipe
+from otx_opt_api.engine.order import Order
+from otx_opt_api.intake.confinement import EXPORTED_SUFFIXES
+from otx_opt_api.problems import Invalid
+from otx_opt_api.schemas import FieldProblem, JobRequest, State
+from otx_opt_api.service import Service
+
+# Neither part can begin with a dot, so this is never a path that leads anywhere.
+_HUB_MODEL = r"hf:[A-Za-z0-9][\w.-]{0,95}/[A-Za-z0-9][\w.-]{0,95}"
+_MODELS = "Valid: timm:NAME, torchvision:NAME, hf:OWNER/NAME, or the id of a job that succeeded."
+_DEEPEST = 16
+
+
+def order_for(request: object, service: Service) -> Order:
+    if not isinstance(request, dict):
+        raise _invalid_body("must be a JSON object, sent with 'Content-Type: application/json'")
+    if _is_too_deep(request, _DEEPEST):
+        raise _invalid_body(f"is nested more than {_DEEPEST} levels deep")
+    try:
+        json.dumps(request, ensure_ascii=False, allow_nan=False).encode()
+    except ValueError as error:
+        raise _invalid_body("holds NaN, infinity or half a character") from error
+    return _Submission(request, service).order()
+
+
+class _Submission:
+    def __init__(self, request: dict[str, Any], service: Service) -> None:
+        self._service, self._request = service, dict(request)
+        if isinstance(request.get("hyperparameters"), dict):
+            self._request["hyperparameters"] = merged({}, request["hyperparameters"])
+        self._problems = [FieldProblem(field=key, message=text) for key, text in JobRequest.problems(self._request)]
+        self._malformed = {problem.field.partition(".")[0] for problem in self._problems}
+        self._order: dict[str, Any] = {}
+
+    def order(self) -> Order:
+        task = self._given("task") or JobRequest.model_fields["task"].default
+        with self._checking("task"):
+            TASKS.load(task)
+        with self._checking("dataset"):
+            self._find_dataset(task)
+        with self._checking("weights"):
+            self._find_weights()
+        with self._checking("model"):
+            self._find_model(task)
+        with self._checking("preset" if self._given("preset") else "recipe"):
+            self._choose_recipe()
+        if self._problems:
+            raise Invalid(self._problems)
+        request = JobRequest.parse(self._request)
+        return Order(task=task, labels=request.labels, post_training_only=request.post_training_only, **self._order)
+
+    def _given(self, field: str) -> Any:
+        return None if field in self._malformed else self._request.get(field)
+
+    @contextmanager
+    def _checking(self, field: str) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            self._problems += [FieldProblem(field=field, message=line) for line in str(error).splitlines()]
+
+    def _find_dataset(self, task: str) -> None:
+        if (given := self._given("dataset")) is None:
+            return
+        if upload := self._service.uploads.find("dataset", given):
+            if task in TASKS.names() and (read_as := upload.description["task"]) != task:
+                raise InputError(f"The dataset was uploaded for the task '{read_as}', not '{task}'.")
+            bounds = self._service.settings.upload_folder(given).relative_to(self._service.settings.data_dir)
+            self._order |= {"data": upload.path, "data_bounds": str(bounds)}
+        elif (found := self._listed(given)) and found[0].is_dir():
+            self._order |= {"data": str(found[0]), "data_bounds": str(found[1])}
+        else:
+            raise InputError(f"There is no dataset '{given[:80]}'. Valid: {self._inputs('/v1/datasets', 'a folder')}")
+
+    def _find_weights(self) -> None:
+        if (given := self._given("weights")) is None:
+            return
+        if upload := self._service.uploads.find("weights", given):
+            path = Path(upload.path)
+        elif (found := self._listed(given)) and found[0].is_file():
+            path = found[0]
+        else:
+            self._malformed.add("weights")
+            raise InputError(f"There are no weights '{given[:80]}'. Valid: {self._inputs('/v1/weights', 'a file')}")
+        self._order["model_path" if path.suffix.lower() in EXPORTED_SUFFIXES else "weights"] = str(path)
+
+    def _find_model(self, task: str) -> None:
+        service, given = self._service, self._given("model")
+        if "model_path" in self._order:
+            if given not in (None, self._given("weights")):
+                raise InputError("These weights are a whole ONNX or IR model. Leave model out.")
+        elif given is None:
+            if not {"model", "weights"} & self._malformed:
+                raise InputError(f"model is required. {_MODELS}")
+        elif earlier := service.jobs.find(given):
+            if earlier.state != State.SUCCEEDED or earlier.task != task:
+                raise InputError(f"Job {given} is a {earlier.task} job that is {earlier.state}. {_MODELS}")
+            if "weights" in self._order:
+                raise InputError("An earlier job's result brings its own weights. Leave weights out.")
+            self._order["model_path"] = str(
+                service.settings.result_folder(given).relative_to(service.settings.data_dir)
+            )
+        else:
+            source, colon, name = given.partition(":")
+            spec, known = source.lower() + colon + name, service.catalog.models(task)
+            if source.lower() in ("python", "mm"):
+                raise InputError(f"A {source}: model runs code, which the service never does. {_MODELS}")
+            if task in TASKS.names() and spec not in known and not re.fullmatch(_HUB_MODEL, spec, re.ASCII):
+                hint = "".join(f" Did you mean '{each}'?" for each in difflib.get_close_matches(spec[:80], known, 1))
+                raise InputError(f"Unknown model '{given[:80]}'.{hint} {_MODELS}")
+            self._order["model_spec"] = spec
+
+    def _choose_recipe(self) -> None:
+        shortcuts = {key: self._given(key) for key in ("preset", "time_limit")}
+        options = job_options(self._given("hyperparameters"), **shortcuts)
+        if (recipe := self._given("recipe")) is not None:
+            if self._given("preset"):
+                raise InputError("A recipe runs in place of a preset. Give either recipe or preset.")
+            options["recipe"] = {"name": "custom"} | recipe
+        resolve_recipe(Hyperparameters.parse(options), "optimize")
+        self._order["options"] = options
+
+    def _listed(self, text: str) -> tuple[Path, Path] | None:
+        """A path with its links followed, and the operator's folder that holds it."""
+        with suppress(OSError, ValueError, RuntimeError):
+            for folder in self._service.settings.allowed_folders if Path(text).is_absolute() else ():
+                if (path := Path(text).resolve(strict=True)).is_relative_to(folder):
+                    return path, folder
+        return None
+
+    def _inputs(self, call: str, kind: str) -> str:
+        by_path = f", or {kind} within one that the operator lists" if self._service.settings.allowed_folders else ""
+        return f"an id from {call}{by_path}."
+
+
+def _invalid_body(reason: str) -> Invalid:
+    return Invalid([FieldProblem(field="body", message=f"The body {reason}.")])
+
+
+def _is_too_deep(value: object, room: int) -> bool:
+    """A dotted key stands for as many levels as it has parts."""
+    if isinstance(value, dict):
+        return any(_is_too_deep(each, room - 1 - key.count(".")) for key, each in value.items()) if room >= 0 else True
+    return room < 0 or (isinstance(value, list) and any(_is_too_deep(each, room - 1) for each in value))

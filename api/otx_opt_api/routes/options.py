@@ -1,0 +1,48 @@
+"""What a job may ask for."""
+
+from typing import Any
+
+from fastapi import APIRouter
+from pydantic import Field, create_model
+
+from otx_opt.entities.hyperparameters import Hyperparameters
+from otx_opt.entities.schema import Options
+from otx_opt.plugins import task_descriptions
+from otx_opt.recipe.presets import preset_names, read_preset
+from otx_opt.recipe.recipe import Recipe, StageOptions
+from otx_opt_api.schemas import Preset, Task
+
+router = APIRouter(tags=["options"])
+
+
+@router.get("/tasks")
+def list_tasks() -> list[Task]:
+    schema = Hyperparameters.model_json_schema()
+    return [Task(name=name, description=text, options_schema=schema) for name, text in task_descriptions().items()]
+
+
+@router.get("/presets")
+def list_presets() -> list[Preset]:
+    recipes = (Recipe.parse(read_preset(name)) for name in preset_names())
+    return [
+        Preset(
+            name=recipe.options.name,
+            description=recipe.options.description,
+            recipe=recipe.options.model_dump(),
+            options_schema=_changes_schema(recipe),
+        )
+        for recipe in recipes
+        if recipe.options.mode == "optimize"
+    ]
+
+
+def _changes_schema(recipe: Recipe) -> dict[str, Any]:
+    def group(name: str, parts: dict[str, type], base: type[Options] = Options) -> type[Options]:
+        fields: dict[str, Any] = {key: (kind, Field(default_factory=dict)) for key, kind in parts.items()}
+        return create_model(name, __base__=base, **fields)
+
+    stages = {}
+    for stage in recipe.stages:
+        kinds = dict(zip(stage.options.modifiers, map(type, stage.modifiers), strict=True))
+        stages[stage.name] = group(stage.name, {"modifiers": group(f"{stage.name}_modifiers", kinds)}, StageOptions)
+    return group(recipe.options.name, {"stages": group("stages", dict(stages))}).model_json_schema()

@@ -1,0 +1,46 @@
+"""What the operator chooses."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from pydantic import PositiveInt
+
+from otx_opt.entities.schema import Options
+
+
+class Limits(Options):
+    upload_bytes: PositiveInt = 20 * 10**9
+    unpacked_bytes: PositiveInt = 50 * 10**9
+    archive_files: PositiveInt = 2_000_000
+    image_pixels: PositiveInt = 150 * 10**6
+    json_bytes: PositiveInt = 4 * 10**6
+    queued_jobs: PositiveInt = 1000
+
+
+@dataclass(frozen=True)
+class Settings:
+    data_dir: Path
+    database_url: str | None = None
+    """None for SQLite in `data_dir`."""
+    allowed_folders: tuple[Path, ...] = ()
+    """Where requests may name datasets and weights by path."""
+    limits: Limits = field(default_factory=Limits)
+
+    @property
+    def incoming(self) -> Path:
+        return self.data_dir / "incoming"
+
+    def upload_folder(self, upload_id: str) -> Path:
+        return self.data_dir / "uploads" / upload_id
+
+    def job_folder(self, job_id: str) -> Path:
+        return self.data_dir / "jobs" / job_id
+
+    def result_folder(self, job_id: str) -> Path:
+        return self.job_folder(job_id) / "result"
+
+    def log_file(self, job_id: str) -> Path:
+        return self.job_folder(job_id) / "log.txt"
+
+    def job_lock(self, job_id: str) -> Path:
+        return self.job_folder(job_id) / "running.lock"

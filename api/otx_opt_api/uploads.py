@@ -1,0 +1,85 @@
+"""Stored datasets and weights."""
+
+import json
+import logging
+import os
+import re
+import shutil
+import subprocess
+import time
+import uuid
+from typing import IO, Any
+
+import sqlalchemy as sa
+from starlette.exceptions import HTTPException
+
+from otx_opt_api.database import alone, now, page, uploads
+from otx_opt_api.jobs import refuse_if_needed
+from otx_opt_api.processes import child_command, child_environment
+from otx_opt_api.schemas import ID_PATTERN
+from otx_opt_api.settings import Settings
+
+logger = logging.getLogger("otx_opt_api")
+_ABANDONED_SECONDS = 24 * 3600
+
+
+class Uploads:
+    """`kind` is `dataset` or `weights`."""
+
+    def __init__(self, settings: Settings, engine: sa.Engine) -> None:
+        self._settings, self._engine = settings, engine
+        for left in settings.incoming.iterdir():
+            if time.time() - left.stat().st_mtime > _ABANDONED_SECONDS:
+                shutil.rmtree(left, ignore_errors=True)
+
+    def add(self, kind: str, file: IO[bytes], name: str, task: str = "") -> dict[str, Any]:
+        upload_id, size = uuid.uuid4().hex, file.seek(0, os.SEEK_END)
+        staging, folder = self._settings.incoming / upload_id, self._settings.upload_folder(upload_id)
+        try:
+            found = self._inspect(file, [kind, task, str(staging), self._settings.limits.model_dump_json()])
+            path = (folder / found.pop("path")).relative_to(self._settings.data_dir)
+            description = {"id": upload_id, "name": name, "size_bytes": size, "created_at": now(), **found}
+            with self._engine.begin() as connection:
+                connection.execute(
+                    uploads.insert().values(id=upload_id, kind=kind, path=str(path), description=description)
+                )
+                folder.parent.mkdir(exist_ok=True)
+                staging.rename(folder)
+            return description
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+
+    def find(self, kind: str, upload_id: str) -> sa.Row | None:
+        if not re.fullmatch(ID_PATTERN, upload_id):
+            return None
+        with self._engine.connect() as connection:
+            return connection.execute(sa.select(uploads).filter_by(kind=kind, id=upload_id)).first()
+
+    def get(self, kind: str, upload_id: str) -> dict[str, Any]:
+        if not (row := self.find(kind, upload_id)):
+            raise HTTPException(404, f"There is no {kind} upload with this id.")
+        return row.description
+
+    def page(self, kind: str, limit: int, cursor: int | None) -> dict[str, Any]:
+        rows, following = page(self._engine, sa.select(uploads).filter_by(kind=kind), limit, cursor)
+        return {"items": [row.description for row in rows], "next_cursor": following}
+
+    def delete(self, kind: str, upload_id: str) -> None:
+        self.get(kind, upload_id)
+        with alone(self._engine) as connection:
+            refuse_if_needed(connection, upload_id)
+            connection.execute(uploads.delete().filter_by(id=upload_id))
+        shutil.rmtree(self._settings.upload_folder(upload_id), ignore_errors=True)
+
+    def _inspect(self, file: IO[bytes], arguments: list[str]) -> dict[str, Any]:
+        """In a process of its own, since it needs torch or OpenVINO, and a bad file may crash those."""
+        file.flush()
+        command = child_command("otx_opt_api.intake.inspection", *arguments)
+        done = subprocess.run(command, stdin=file, capture_output=True, env=child_environment(), check=False)
+        if done.returncode:
+            logger.error("Reading an upload ended with status %d: %s", done.returncode, done.stderr[-2000:])
+            raise HTTPException(422, "Reading this file crashed. It is damaged, or too large for the server's memory.")
+        found = json.loads(done.stdout.splitlines()[-1])
+        if "refusal" in found:
+            raise HTTPException(found["status"], found["refusal"])
+        return found

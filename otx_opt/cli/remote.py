@@ -1,0 +1,195 @@
+"""The commands that use a running service."""
+
+import itertools
+import logging
+import os
+import re
+import sys
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from otx_opt.cli import jobs as local
+from otx_opt.cli.inspection import AsJson
+from otx_opt.cli.service import DEFAULT_DATA_DIR
+from otx_opt.errors import InputError, JobCancelled, JobFailed
+
+if TYPE_CHECKING:
+    from otx_opt_api.client import Client
+
+_DEFAULT_URL = "http://127.0.0.1:8000"
+Url = Annotated[str, Option(envvar="OTX_OPT_URL", help="Of the service. The token comes from OTX_OPT_TOKEN.")]
+JobId = Annotated[str, Argument(metavar="ID")]
+jobs = typer.Typer(help="List a service's jobs, or act on one.")
+
+
+def submit(
+    out: Annotated[Path | None, Option(help="A new folder for the result. Without it, print the job's id.")] = None,
+    model: Annotated[
+        str | None,
+        Option(
+            metavar="SPEC", help="timm:NAME, torchvision:NAME, hf:ID, an .onnx or .xml file, or an earlier job's id."
+        ),
+    ] = None,
+    weights: Annotated[Path | None, Option(help="safetensors, a checkpoint, or an upload's id.")] = None,
+    data: Annotated[Path | None, Option(help="A folder, a zip or tar file, or an upload's id.")] = None,
+    task: local.Task = None,
+    labels: local.Labels = None,
+    preset: local.Preset = None,
+    max_drop: local.MaxDrop = None,
+    time_limit: local.JobTimeLimit = None,
+    post_training_only: local.PostTrainingOnly = None,
+    recipe: local.RecipeFile = None,
+    config: local.Config = None,
+    assignments: local.Assignments = None,
+    worker_label: Annotated[str | None, Option(help="Run only on a worker with this label.")] = None,
+    url: Url = _DEFAULT_URL,
+) -> None:
+    """Optimize on a service: upload, show progress, and download."""
+    from otx_opt.cli.settings import job_arguments
+    from otx_opt.entities.hyperparameters import Hyperparameters, job_options
+    from otx_opt.files import check_new_folder, read_text
+    from otx_opt.recipe.presets import resolve_recipe
+
+    flags = {"model": model, "weights": weights, "data": data, "task": task, "labels": labels, "preset": preset}
+    given = job_arguments(flags | {"post_training_only": post_training_only}, config, recipe, assignments or [])
+    options = job_options(given["options"], max_drop=max_drop, preset=given.get("preset"), time_limit=time_limit)
+    resolve_recipe(Hyperparameters.parse(options), "optimize")  # a mistake should not wait for the upload
+    if out:
+        check_new_folder(out)
+    request: dict[str, Any] = {key: given.get(key) for key in ("task", "post_training_only")}
+    if "labels" in given:
+        request["labels"] = [line for line in read_text(given["labels"]).splitlines() if line]
+    with _client(url) as client:
+        request |= _upload(client, given)
+        job = client.submit(**request, hyperparameters=options, worker_label=worker_label)
+        if out:
+            _follow(client, job.id, out)
+        else:
+            print(job.id)
+
+
+@jobs.callback(invoke_without_command=True)
+def list_jobs(
+    context: typer.Context,
+    state: Annotated[str | None, Option(help="queued, running, succeeded, not_met, failed or cancelled.")] = None,
+    limit: Annotated[int, Option(min=1, help="The newest this many.")] = 20,
+    as_json: AsJson = False,
+    url: Url = _DEFAULT_URL,
+) -> None:
+    if context.invoked_subcommand:
+        # --url may stand before the subcommand too.
+        context.default_map = {context.invoked_subcommand: {"url": url}}
+        return
+    with _client(url) as client:
+        for job in itertools.islice(client.jobs(state), limit):
+            created = f"{job.created_at.astimezone():%Y-%m-%d %H:%M}"
+            line = f"{job.id}  {created}  {job.state:9}  {job.progress:3.0f}%  {job.model or 'uploaded model'}"
+            print(job.model_dump_json() if as_json else f"{line}  {job.step or ''}".rstrip())
+
+
+@jobs.command()
+def show(job_id: JobId, url: Url = _DEFAULT_URL) -> None:
+    """Print a job as JSON, with its report once it has one."""
+    with _client(url) as client:
+        print(client.job(job_id).model_dump_json(indent=2))
+
+
+@jobs.command()
+def logs(job_id: JobId, url: Url = _DEFAULT_URL) -> None:
+    """Print a job's log."""
+    with _client(url) as client:
+        print(client.log(job_id), end="")
+
+
+@jobs.command()
+def download(job_id: JobId, out: local.Out, url: Url = _DEFAULT_URL) -> None:
+    """Show a job's progress until it ends, and download its result."""
+    from otx_opt.files import check_new_folder
+
+    check_new_folder(out)
+    with _client(url) as client:
+        _follow(client, job_id, out)
+
+
+@jobs.command()
+def cancel(job_id: JobId, url: Url = _DEFAULT_URL) -> None:
+    """End a job. Its work so far is kept."""
+    with _client(url) as client:
+        print(client.cancel(job_id).state)
+
+
+@jobs.command()
+def resume(job_id: JobId, url: Url = _DEFAULT_URL) -> None:
+    """Queue a cancelled or failed job again."""
+    with _client(url) as client:
+        print(client.resume(job_id).state)
+
+
+@jobs.command()
+def delete(job_id: JobId, url: Url = _DEFAULT_URL) -> None:
+    """Delete a job that has ended, with its files."""
+    with _client(url) as client:
+        client.delete(job_id)
+
+
+def _client(url: str) -> "Client":
+    """A service started in this folder with the defaults needs no setup. Its token goes to no other."""
+    from otx_opt.files import read_text
+    from otx_opt_api.client import Client
+
+    own = DEFAULT_DATA_DIR / "token"
+    use_own = url == _DEFAULT_URL and not os.environ.get("OTX_OPT_TOKEN") and own.exists()
+    return Client(url, read_text(own) if use_own else None)
+
+
+def _upload(client: "Client", given: dict[str, Any]) -> dict[str, Any]:
+    from otx_opt_api.schemas import ID_PATTERN
+
+    def upload_id(path: Path) -> str | None:
+        return path.name if re.fullmatch(ID_PATTERN, path.name) and not path.exists() else None
+
+    model, weights = str(given["model"]), given.get("weights")
+    if Path(model).is_dir() or (weights and weights.is_dir()):
+        raise InputError("A model entity cannot be uploaded. Give the id of the job that made it as --model.")
+    request: dict[str, Any] = {"model": model}
+    if Path(model).suffix.lower() in (".onnx", ".xml"):
+        if weights:
+            raise InputError(f"{model} holds its own weights. Leave --weights out.")
+        request, weights = {}, Path(model)
+    if weights:
+        request["weights"] = upload_id(weights) or client.upload_weights(weights).id
+    if not (dataset := upload_id(given["data"])):
+        print(f"Uploading {given['data']}", file=sys.stderr)
+        stored = client.upload_dataset(given["data"], given.get("task", "classification"))
+        print(f"Dataset {stored.id}: {stored.images} images in {len(stored.classes)} classes", file=sys.stderr)
+        dataset = stored.id
+    return request | {"dataset": dataset}
+
+
+def _follow(client: "Client", job_id: str, out: Path) -> None:
+    from otx_opt.cli.display import showing_progress
+
+    logger = logging.getLogger("otx_opt")
+    try:
+        with showing_progress(resume=False, verbose=False, started=time.monotonic()) as display:
+            logger.info("Job %s", job_id)
+            for event in client.events(job_id):
+                display.update_progress(event.progress)
+                if event.kind == "message":
+                    logger.info("%s", event.message)
+                elif event.step or event.state == "queued":
+                    display.update_step(event.step or "Waiting for a worker", event.done, event.total)
+    except JobCancelled:
+        raise JobCancelled(f"The job goes on. `otx-opt jobs cancel {job_id}` ends it.") from None
+    job = client.job(job_id)
+    if job.report is None:
+        error = JobCancelled("The job was cancelled.") if job.state == "cancelled" else JobFailed(job.error)
+        error.exit_status = job.exit_status or error.exit_status
+        raise error
+    client.download(job_id, out)
+    local.show_report(job.report, out)
+    raise typer.Exit(job.exit_status or 0)

@@ -1,0 +1,66 @@
+"""An API without a worker, and two workers, on PostgreSQL."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from tests.service.harness import Postgres, Server, Worker, processes_of, until
+
+pytestmark = pytest.mark.skipif(not Postgres().program, reason="needs PostgreSQL")
+
+
+@pytest.fixture(scope="module")
+def site(new_folder, data, ir):
+    folder = new_folder()
+    with Postgres() as database:
+        shared = (folder, "--database-url", database.url)
+        with (
+            Server(*shared, "--no-worker") as server,
+            Worker(*shared, "--label", "avx2") as labelled,
+            Worker(*shared) as plain,
+        ):
+            request = server.request(data, ir)
+            workers = {"labelled": labelled, "plain": plain}
+            yield SimpleNamespace(database=database, server=server, client=server.client, request=request, **workers)
+
+
+def test_a_label_chooses_the_worker_and_a_busy_worker_takes_no_second_job(site):
+    client = site.client
+    unserved, first, second = (client.submit(**site.request, worker_label=each).id for each in ("arm", "avx2", "avx2"))
+    site.server.catch_in(first, "Loading the model")
+    assert client.job(first).worker == site.labelled.name != site.plain.name
+    for _ in range(4):  # both workers are offered these
+        job_id = client.submit(**site.request).id
+        assert until(lambda job_id=job_id: client.job(job_id).worker) == site.plain.name
+        client.cancel(job_id)
+    assert [client.job(each).state for each in (unserved, second)] == ["queued", "queued"]
+    client.cancel(first)
+    assert until(lambda: client.job(second).worker) == site.labelled.name
+    for each in (unserved, second):
+        client.cancel(each)
+
+
+def test_a_job_outlasts_a_restart_and_an_outage_of_the_database(site):
+    server, job_id = site.server, site.client.submit(**site.request).id
+    process = server.catch_in(job_id, "Loading the model")
+    site.database.stop()
+    site.database.start()
+    assert site.client.job(job_id).state == "running"
+    assert processes_of(job_id) == [process]
+
+    site.database.stop()
+    assert [server.http.get(path).status_code for path in ("/healthz", "/v1/jobs")] == [503, 503]
+    until(lambda: not processes_of(job_id), seconds=30, pause=0.2)
+    site.database.start()
+    assert site.client.wait(job_id).state == "succeeded"
+
+
+def test_a_dead_workers_job_is_taken_over(site):
+    client, job_id = site.client, site.client.submit(**site.request).id
+    site.server.catch_in(job_id, "Calibrating").resume()
+    dead, other = sorted((site.labelled, site.plain), key=lambda each: each.name != client.job(job_id).worker)
+    dead.kill()
+    until(lambda: not processes_of(job_id), seconds=10)
+    until(lambda: client.job(job_id).worker == other.name, seconds=60, pause=0.5)
+    assert client.wait(job_id).state == "succeeded"
+    assert site.server.log_of(job_id).count("Scoring the original") == 1
