@@ -14,6 +14,7 @@ import otx_opt  # isort: skip (it turns telemetry off, so it comes before nncf a
 
 import nncf
 import openvino as ov
+from PIL import Image
 
 from otx_opt.data.loader import ImageLoader
 from otx_opt.data.splits import make_splits
@@ -95,6 +96,16 @@ class Bench:
 def write_list(path: Path, items: Iterable[otx_opt.DatasetItemEntity]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("".join(f"{item.media} {item.target}\n" for item in items))
+
+
+def write_tenfold(images: Path, out: Path) -> None:
+    """Ten shifted crops of each image, so that none is left out as a duplicate."""
+    for source in images.rglob("*.jpg"):
+        folder = out / source.parent.relative_to(images)
+        folder.mkdir(parents=True, exist_ok=True)
+        with Image.open(source) as image:
+            for shift in range(10):
+                image.crop((shift, 0, image.width, image.height)).save(folder / f"{shift}-{source.name}", quality=90)
 
 
 def write_row(table: str, cells: Sequence[str]) -> None:

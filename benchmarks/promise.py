@@ -5,7 +5,7 @@ import numpy as np
 import otx_opt
 from benchmarks.harness import Bench, arguments, flowers_model, run_job, write_list, write_row
 
-TIME_LIMIT = "5m"
+TIME_LIMIT = "7m"
 
 
 def main() -> None:

@@ -6,13 +6,21 @@ import sys
 import time
 from pathlib import Path
 
-from benchmarks.harness import TIMING_SECONDS, Bench, arguments, flowers_model, run_job, write_list, write_row
+from benchmarks.harness import (
+    TIMING_SECONDS,
+    Bench,
+    arguments,
+    flowers_model,
+    run_job,
+    write_list,
+    write_row,
+    write_tenfold,
+)
 
 # isort: split
 import nncf
 import numpy as np
 import openvino as ov
-from PIL import Image
 
 from otx_opt import Description, Preprocessing
 from otx_opt.data.loader import ImageLoader
@@ -78,13 +86,7 @@ def vit(data: Path, out: Path) -> None:
 
 
 def memory(data: Path, out: Path) -> None:
-    """Ten shifted crops of each flower, so that none is left out as a duplicate."""
-    for source in (data / "flowers").glob("*/*/*.jpg"):
-        folder = out / "flowers-tenfold" / source.parent.relative_to(data / "flowers")
-        folder.mkdir(parents=True, exist_ok=True)
-        with Image.open(source) as image:
-            for shift in range(10):
-                image.crop((shift, 0, image.width, image.height)).save(folder / f"{shift}-{source.name}", quality=90)
+    write_tenfold(data / "flowers", out / "flowers-tenfold")
     for name, folder in (("flowers", data / "flowers"), ("ten times as many", out / "flowers-tenfold")):
         run = run_job([*flowers_model(data), "--data", folder], out / f"memory-{folder.name}")
         counts = run.report.data

@@ -5,7 +5,8 @@ ENV PATH=/opt/otx-opt/bin:$PATH
 WORKDIR /source
 COPY constraints.txt ./
 # PyPI's torch brings several GB of CUDA libraries.
-RUN pip install --no-cache-dir --constraint constraints.txt --index-url https://download.pytorch.org/whl/cpu torch torchvision
+RUN pip install --no-cache-dir --no-deps --constraint constraints.txt \
+    --index-url https://download.pytorch.org/whl/cpu torch torchvision
 COPY pyproject.toml README.md LICENSE ./
 COPY api api
 COPY configs configs

@@ -108,8 +108,9 @@ def with_twin_channels():
     return Network(module, tiny.PREPROCESSING)
 
 
-def studied(network, study):
+def studied(network, study, groups=None):
     layers = [name for name, layer in network.module.named_modules() if isinstance(layer, nn.Conv2d | nn.Linear)]
+    layers = {reader.layer for group in groups for reader in group.readers} if groups else layers
 
     def seen_in(part):
         return observe(network.module, layers, nn.functional.mse_loss, images(32, part).split(8))
@@ -153,16 +154,16 @@ def test_weight_importances_keep_the_large_filters(importance):
     assert study.orders["1.first.0"][:32].min() >= 32
 
 
-@pytest.mark.parametrize(("noise", "nearer"), [(0, "truth"), (300, "prior")])
-def test_the_ridge_follows_how_much_the_rows_say(noise, nearer):
+@pytest.mark.parametrize(("noise", "share_left"), [(0, 0.02), (30, 0.95)])
+def test_the_ridge_follows_how_much_the_rows_say(noise, share_left):
+    """At this noise, a plain fit would end further from the truth than the prior is."""
     torch.manual_seed(0)
     truth, prior = torch.randn(2, 40, 8)
     fit = Regression(40, 8, constant=True)
     for inputs in torch.randn(24, 8, 40):
         fit.add(inputs, inputs @ truth + 3 + noise * torch.randn(8, 8))
     weights, _ = fit.solve(prior)
-    gaps = {"truth": (weights - truth).norm(), "prior": (weights - prior).norm()}
-    assert gaps[nearer] < max(gaps.values()) / 2
+    assert (weights - truth).norm() < share_left * (prior - truth).norm()
 
 
 @pytest.mark.parametrize(
@@ -209,6 +210,54 @@ def test_pruning_factoring_and_block_removal_combine_and_are_repaired():
     rebuilt = tiny.convnet()
     load_state(rebuilt, network_state(cut))
     assert error(Network(rebuilt, tiny.PREPROCESSING), cut) < 1e-5
+
+
+class Looped(nn.Module):
+    """A layer that runs before and after another, attention with packed weights, and a flatten by `view`."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem, self.wide, self.shared, self.between = (
+            tiny.unit(3, 32, 8),
+            tiny.unit(32, 8),
+            tiny.unit(8, 8),
+            tiny.unit(8, 8),
+        )
+        self.attention, self.head = nn.MultiheadAttention(128, 2), nn.Linear(128, 3)
+
+    def forward(self, x):
+        x = self.shared(self.between(self.shared(self.wide(self.stem(x))))).view(1, x.size(0), -1)
+        return self.head(x + self.attention(x, x, x)[0])[0]
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        Looped,
+        Tangle,
+        lambda: timm.create_model("test_efficientnet"),
+        lambda: timm.create_model(
+            "beit_base_patch16_224", img_size=32, patch_size=8, embed_dim=24, depth=2, init_values=1
+        ),
+        lambda: timm.create_model(
+            "swinv2_tiny_window8_256", img_size=32, window_size=4, embed_dim=12, depths=(2,), num_heads=(2,)
+        ),
+    ],
+)
+def test_unusual_models_are_studied_and_repaired(build):
+    torch.manual_seed(0)
+    network = Network(build().eval(), tiny.PREPROCESSING)
+    for name, parameter in network.module.named_parameters():
+        if name.endswith(("v_bias", "norm1.weight", "norm2.weight")):  # these start at zero, which would hide errors
+            parameter.data.normal_()
+    network.use_fast_layout()
+    groups, _ = find_groups(network)
+    orders = studied(network, ChannelStudy(network.module, groups, "activations"), groups).orders
+    cut = network.cloned("cut")
+    kept = remove_channels(cut, groups, {name: order[len(order) * 3 // 4 :] for name, order in orders.items()})
+    before = error(cut, network)
+    refit(cut, network, kept, {})
+    assert error(cut, network) < max(before, 1e-5)
 
 
 def test_layers_whose_weights_the_model_reads_are_not_factored():

@@ -88,3 +88,15 @@ def test_nothing_to_prune_gives_plain_int8_and_says_so(model, data):
     entity = otx_opt.optimize(model, data, preset="nncf_quantization_pruning", options=options)
     assert entity.optimization_methods == [OptimizationMethod.QUANTIZATION]
     assert any("no channels whose removal" in note for note in entity.report.notes)
+
+
+def test_a_search_that_fails_keeps_the_result_in_hand(model, data):
+    class NoBackward(torch.nn.Module):
+        def forward(self, inputs):
+            if torch.is_grad_enabled():
+                raise NotImplementedError("inference only")
+            return inputs
+
+    entity = otx_opt.optimize(model.append(NoBackward()), data, preset="nncf_quantization_pruning", options=QUICK)
+    assert entity.report.candidate == "int8"
+    assert any("ended early" in note and "inference only" in note for note in entity.report.notes)

@@ -1,8 +1,10 @@
 """The service's tables. They share a database with DBOS, so a job and its place in the queue are written together."""
 
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any
 
 import sqlalchemy as sa
@@ -11,9 +13,11 @@ from dbos import error as dbos_error
 from filelock import FileLock
 
 from otx_opt.errors import InputError, first_line
+from otx_opt.files import atomic_path
 from otx_opt_api.settings import Settings
 
 FORMAT_VERSION = 1
+_RESERVE_BYTES = 8 * 2**20
 _METADATA = sa.MetaData()
 _Serial = sa.BigInteger().with_variant(sa.Integer, "sqlite")
 
@@ -67,7 +71,7 @@ workers = sa.Table(
     "otx_opt_workers",
     _METADATA,
     sa.Column("name", sa.Text, primary_key=True),
-    sa.Column("heartbeat", sa.Text, nullable=False, comment="Changes while the worker lives"),
+    sa.Column("heartbeat", sa.Text, nullable=False, comment="When it last beat, by its own clock"),
 )
 
 
@@ -89,6 +93,8 @@ def open_database(settings: Settings) -> sa.Engine:
         settings.data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
         settings.incoming.mkdir(exist_ok=True)
         engine = sa.create_engine(url, connect_args=waiting, pool_pre_ping=True)
+        sa.event.listen(engine, "handle_error", partial(_spend_reserve, settings))
+        keep_reserve(settings)
         with FileLock(settings.data_dir / "setup.lock"), engine.begin() as connection:
             if not settings.database_url:
                 connection.exec_driver_sql("PRAGMA journal_mode=WAL")  # readers never wait for a writer
@@ -107,6 +113,18 @@ def open_database(settings: Settings) -> sa.Engine:
     except (sa.exc.SQLAlchemyError, dbos_error.DBOSException) as error:
         raise InputError(f"Cannot use the database: {first_line(error)}") from error
     return engine
+
+
+def keep_reserve(settings: Settings) -> None:
+    """Room for SQLite on a full disk. Without it, no job could end and nothing could be deleted."""
+    if not settings.database_url and not settings.reserve_file.exists():
+        with suppress(OSError), atomic_path(settings.reserve_file) as staging:
+            staging.write_bytes(os.urandom(_RESERVE_BYTES))  # which no file system can compress
+
+
+def _spend_reserve(settings: Settings, context: sa.engine.ExceptionContext) -> None:
+    if getattr(context.original_exception, "sqlite_errorname", "").startswith(("SQLITE_FULL", "SQLITE_IOERR")):
+        settings.reserve_file.unlink(missing_ok=True)
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 from starlette.exceptions import HTTPException
 
 from otx_opt.entities.report import Report
-from otx_opt_api.database import alone, events, jobs, now, page, uploads
+from otx_opt_api.database import alone, events, jobs, keep_reserve, now, page, uploads
 from otx_opt_api.engine.order import Order, Outcome, Update
 from otx_opt_api.schemas import ID_PATTERN, UNFINISHED, WITH_FILES, Event, Job, JobSummary, Page, State
 from otx_opt_api.settings import Settings
@@ -47,17 +47,12 @@ class Jobs:
 
     def repeated(self, idempotency_key: str | None, request: dict[str, Any]) -> Job | None:
         """The job that this same request made before."""
-        if not idempotency_key:
-            return None
         with self._engine.connect() as connection:
-            row = connection.execute(sa.select(jobs).where(jobs.c.idempotency_key == _digest(idempotency_key))).first()
-        if row and row.request != request:
-            raise HTTPException(422, f"This Idempotency-Key was used for another request, which made job {row.id}.")
-        return self._described(row) if row else None
+            return self._repeated(connection, idempotency_key, request)
 
     def submit(self, request: dict[str, Any], order: Order, idempotency_key: str | None) -> Job:
         with alone(self._engine) as connection:
-            if earlier := self.repeated(idempotency_key, request):
+            if earlier := self._repeated(connection, idempotency_key, request):
                 return earlier
             values = {
                 "id": uuid.uuid4().hex,
@@ -130,10 +125,11 @@ class Jobs:
         with suppress(Timeout), FileLock(self._settings.job_lock(job_id), timeout=10):
             pass
         shutil.rmtree(self._settings.job_folder(job_id), ignore_errors=True)
+        keep_reserve(self._settings)
         self._queue.delete_workflows([_workflow_id(job_id, turn + 1) for turn in range(row.turn)])
 
     def claim(self, job_id: str, turn: int, worker: str) -> Order | None:
-        """None if this turn is void. A worker that restarts finds its job still running."""
+        """None if this turn is void."""
         with self._engine.begin() as connection:
             start = {"state": State.RUNNING, "worker": worker, "started_at": sa.func.coalesce(jobs.c.started_at, now())}
             rows = _change(connection, _in_turn(job_id, turn), start)
@@ -163,6 +159,12 @@ class Jobs:
     def take_from(self, worker: str) -> None:
         with self._engine.begin() as connection:
             self._requeue(connection, [jobs.c.worker == worker, jobs.c.state == State.RUNNING])
+
+    def _repeated(self, connection: sa.Connection, key: str | None, request: dict[str, Any]) -> Job | None:
+        row = connection.execute(sa.select(jobs).filter_by(idempotency_key=_digest(key))).first() if key else None
+        if row and row.request != request:
+            raise HTTPException(422, f"This Idempotency-Key was used for another request, which made job {row.id}.")
+        return self._described(row) if row else None
 
     def _check_admission(self, connection: sa.Connection, job: dict[str, Any]) -> None:
         for key in ("model", "weights", "dataset"):

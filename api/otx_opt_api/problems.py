@@ -8,6 +8,7 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from sqlalchemy.exc import OperationalError
+from sqlalchemy.exc import TimeoutError as NoFreeConnection
 from starlette.exceptions import HTTPException
 
 from otx_opt_api.schemas import PROBLEM_MEDIA_TYPE, FieldProblem, Problem
@@ -53,7 +54,8 @@ def answer_errors_as_problems(app: FastAPI) -> None:
         return await refused(request, Invalid(errors))
 
     @app.exception_handler(OperationalError)
-    async def no_database(_: Request, __: OperationalError) -> Response:
+    @app.exception_handler(NoFreeConnection)
+    async def no_database(_: Request, __: Exception) -> Response:
         return problem_response(503, "The database cannot be reached or written to.", headers={"Retry-After": "5"})
 
     @app.exception_handler(Exception)

@@ -30,6 +30,10 @@ class Settings:
     def incoming(self) -> Path:
         return self.data_dir / "incoming"
 
+    @property
+    def reserve_file(self) -> Path:
+        return self.data_dir / "reserve"
+
     def upload_folder(self, upload_id: str) -> Path:
         return self.data_dir / "uploads" / upload_id
 

@@ -13,7 +13,7 @@ from typing import IO, Any
 import sqlalchemy as sa
 from starlette.exceptions import HTTPException
 
-from otx_opt_api.database import alone, now, page, uploads
+from otx_opt_api.database import alone, keep_reserve, now, page, uploads
 from otx_opt_api.jobs import refuse_if_needed
 from otx_opt_api.processes import child_command, child_environment
 from otx_opt_api.schemas import ID_PATTERN
@@ -70,6 +70,7 @@ class Uploads:
             refuse_if_needed(connection, upload_id)
             connection.execute(uploads.delete().filter_by(id=upload_id))
         shutil.rmtree(self._settings.upload_folder(upload_id), ignore_errors=True)
+        keep_reserve(self._settings)
 
     def _inspect(self, file: IO[bytes], arguments: list[str]) -> dict[str, Any]:
         """In a process of its own, since it needs torch or OpenVINO, and a bad file may crash those."""

@@ -74,6 +74,27 @@ class Network:
         with torch.no_grad():
             return self.torch_module.eval()(torch.from_numpy(batch)).numpy()
 
+    def use_fast_layout(self) -> None:
+        """Convolutions run faster on channels-last weights, whose outputs a forward() with `view` cannot take."""
+        self.torch_module.to(memory_format=torch.channels_last)
+        try:
+            self.run(self.example_input(2).numpy())
+        except RuntimeError:
+            self.torch_module.to(memory_format=torch.contiguous_format)
+
+    def activation_bytes(self) -> int:
+        """About what a backward pass keeps of one image."""
+        sizes = [self.example_input().nbytes]
+        watchers = [
+            layer.register_forward_hook(lambda _, inputs, outputs: sizes.append(inputs[0].nbytes + outputs.nbytes))
+            for layer in self.torch_module.modules()
+            if isinstance(layer, nn.Conv2d | nn.Linear)
+        ]
+        self.output_shape()
+        for watcher in watchers:
+            watcher.remove()
+        return sum(sizes)
+
     def export(self) -> ov.Model:
         """The model for one image at a time. Callers that change it take a clone."""
         if self.graph is None:

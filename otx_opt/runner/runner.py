@@ -90,7 +90,8 @@ class Runner:
     def run(self) -> None:
         for hook in self.hooks:
             hook.on_start(self)
-        self.module.float().to(memory_format=torch.channels_last)
+        self.module.float()
+        self.job.network.use_fast_layout()
         trainable = [parameter for parameter in self.module.parameters() if parameter.requires_grad]
         self.optimizer = torch.optim.AdamW(trainable, lr=1e-4, weight_decay=0, fused=True)
         for hook in self.hooks:
@@ -113,7 +114,7 @@ class Runner:
                 for index in order[step * self.batch_size : (step + 1) * self.batch_size]
             ]
             images = torch.from_numpy(np.stack([view.render(self.job.network.preprocessing) for view in views]))
-            yield Batch(images.contiguous(memory_format=torch.channels_last), views)
+            yield Batch(images, views)
 
     def _train_epoch(self) -> None:
         self.module.train()

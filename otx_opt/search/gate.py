@@ -63,7 +63,7 @@ class Gate:
         self._control = control
         stored = workspace.folder.glob("candidates/[!.]*/candidate.json")
         self.standings = Standings(goal, [Candidate.model_validate_json(path.read_bytes()) for path in stored])
-        self.judging_seconds = 0.0
+        self.judging_seconds: float = workspace.read("judging-seconds") or 0
         """How long the last candidate took to score and time."""
 
     def set_baseline(self, graph: ov.Model, preprocessing: Preprocessing) -> None:
@@ -91,6 +91,7 @@ class Gate:
                 self._save_weights(proposal.network)
                 (staging / "candidate.json").write_bytes(candidate.model_dump_json().encode())
             self.judging_seconds = time.monotonic() - started
+            self._workspace.write("judging-seconds", self.judging_seconds)
             self.standings.add(candidate)
             self._workspace.write("elapsed", self._control.elapsed)
             logger.info(

@@ -13,7 +13,7 @@ from otx_opt.data.images import open_picture
 from otx_opt.data.loader import ImageLoader
 from otx_opt.data.splits import Splits, make_splits
 from otx_opt.deploy.ir import IR_FILES, Description, entity_model
-from otx_opt.deploy.runtime import CompiledModel
+from otx_opt.deploy.runtime import CompiledModel, describe_machine
 from otx_opt.entities.dataset import DatasetEntity
 from otx_opt.entities.environment import TaskEnvironment
 from otx_opt.entities.model import ModelEntity
@@ -68,6 +68,7 @@ def open_job(
             "preprocessing": network.preprocessing.model_dump(),
             "data": splits.fingerprint,
             "model": _model_hash(network),
+            "cpu": describe_machine()["cpu"],  # INT8 scores and all timings hold for one kind only
         }
         workspace = Workspace(folder, hashlib.sha256(json.dumps(identity).encode()).hexdigest(), resume=resume)
         try:

@@ -2,6 +2,7 @@
 
 import signal
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -117,7 +118,7 @@ def test_a_server_that_is_told_to_stop_leaves_its_job_for_the_next(server, quick
 
 def test_a_full_disk_fails_that_job_alone(new_folder, data, timm_weights, ir):
     folder = new_folder()
-    mount = 'cd "$0" && mount -t tmpfs -o size=60m none "$0" && cp -r cache "$0" && exec "$@"'
+    mount = 'cd "$0" && mount -t tmpfs -o size=68m none "$0" && cp -r cache "$0" && exec "$@"'
     wrapper = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, folder]
     if subprocess.run([*wrapper, "true"], capture_output=True).returncode:
         pytest.skip("needs a user namespace, to mount a small disk in")
@@ -127,3 +128,9 @@ def test_a_full_disk_fails_that_job_alone(new_folder, data, timm_weights, ir):
         assert server.client.wait(large).error.startswith("The server's disk is full")
         assert server.client.wait(small).state == "succeeded"
         assert server.upload("weights", bytes(70_000_000)).status_code == 507
+
+        filler = Path(f"/proc/{server.process.pid}/root{folder}/filler")
+        with pytest.raises(OSError, match="No space"), filler.open("wb", buffering=0) as file:
+            while True:
+                file.write(bytes(2**16))
+        assert 204 in [server.http.delete(f"/v1/jobs/{small}").status_code for _ in range(2)]

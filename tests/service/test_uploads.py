@@ -77,7 +77,7 @@ def assert_refused(server, kind, content, status, reason):
     "pack",
     [
         lambda data: zipped(files_of(data)),
-        lambda data: zipped(files_of(data, "my data/") | {"__MACOSX/._x": "", ".DS_Store": ""}),
+        lambda data: zipped(files_of(data, "my data/") | {"__MACOSX/._x": "", ".DS_Store": "", "README.md": ""}),
         lambda data: zipped({name.replace("/", "\\"): content for name, content in files_of(data).items()}),
         lambda data: tarred(files_of(data, "./outer/inner/")),
     ],

@@ -29,6 +29,7 @@ def test_a_label_chooses_the_worker_and_a_busy_worker_takes_no_second_job(site):
     unserved, first, second = (client.submit(**site.request, worker_label=each).id for each in ("arm", "avx2", "avx2"))
     site.server.catch_in(first, "Loading the model")
     assert client.job(first).worker == site.labelled.name != site.plain.name
+    assert "otx_opt_workers 2.0" in site.server.http.get("/metrics").text
     for _ in range(4):  # both workers are offered these
         job_id = client.submit(**site.request).id
         assert until(lambda job_id=job_id: client.job(job_id).worker) == site.plain.name

@@ -3,14 +3,13 @@
 import logging
 import threading
 import time
-import uuid
 from contextlib import suppress
 
 import sqlalchemy as sa
 from dbos import DBOS
 
 from otx_opt.errors import first_line
-from otx_opt_api.database import workers
+from otx_opt_api.database import now, workers
 from otx_opt_api.jobs import Jobs
 
 logger = logging.getLogger("otx_opt_api")
@@ -28,7 +27,7 @@ class Heartbeat(threading.Thread):
 
     def beat(self) -> None:
         with self._engine.begin() as connection:
-            beat = uuid.uuid4().hex
+            beat = now()
             if not connection.execute(workers.update().filter_by(name=self._worker).values(heartbeat=beat)).rowcount:
                 connection.execute(workers.insert().values(name=self._worker, heartbeat=beat))
 

@@ -52,6 +52,7 @@ class Worker:
         queues = [queue_name(label) for label in dict.fromkeys([None, *self._labels])]
         DBOS.listen_queues(queues)
         self._heartbeat.beat()  # before any job is taken, so that others know whose jobs to watch
+        self._jobs.take_from(self.name)  # what it ran before a restart may need a label that it has no longer
         DBOS.launch()
         for queue in queues:
             DBOS.register_queue(queue, worker_concurrency=1, polling_interval_sec=_POLL_SECONDS)

@@ -21,6 +21,7 @@ from otx_opt_api.processes import give_way, without_paths
 from otx_opt_api.settings import Limits
 
 _SPLIT_NAMES = {Subset.TRAINING: "train", Subset.VALIDATION: "val", Subset.TESTING: "test"}
+_PACKING = (".", "__macosx", "readme", "license", "thumbs.db", "desktop.ini")
 _FILE_NAMES = {"safetensors": "weights.safetensors", "checkpoint": "checkpoint.pth", "onnx": "model.onnx"}
 
 
@@ -89,7 +90,7 @@ def inspect_weights(file: IO[bytes], folder: Path, limits: Limits) -> dict[str, 
 
 def _dataset_root(folder: Path) -> Path:
     """People zip a dataset's folder as often as its contents."""
-    entries = [path for path in folder.iterdir() if not path.name.startswith(".") and path.name != "__MACOSX"]
+    entries = [path for path in folder.iterdir() if not path.name.lower().startswith(_PACKING)]
     if len(entries) != 1 or not entries[0].is_dir() or subset_named(entries[0].name):
         return folder
     return (

@@ -1,6 +1,7 @@
 """Health and Prometheus metrics."""
 
 import time
+from datetime import UTC, datetime, timedelta
 
 import sqlalchemy as sa
 from fastapi import APIRouter, Response
@@ -8,13 +9,14 @@ from prometheus_client import CONTENT_TYPE_LATEST, Gauge, Histogram, generate_la
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from otx_opt_api.database import workers
+from otx_opt_api.engine.heartbeat import DEAD_AFTER_SECONDS
 from otx_opt_api.problems import documented
 from otx_opt_api.service import TheService
 
 public = APIRouter(tags=["monitoring"], responses=documented(503))
 router = APIRouter(tags=["monitoring"])
 _JOBS = Gauge("otx_opt_jobs", "Jobs by state.", ["state"])
-_WORKERS = Gauge("otx_opt_workers", "Workers that have not stopped or been given up.")
+_WORKERS = Gauge("otx_opt_workers", f"Workers heard from in the last {DEAD_AFTER_SECONDS} seconds.")
 _ANSWERS = Histogram("otx_opt_http_request_seconds", "Time until an answer begins.", ["call", "status"])
 
 
@@ -30,8 +32,9 @@ def check_health(service: TheService) -> dict[str, str]:
 def get_metrics(service: TheService) -> Response:
     for state, count in service.jobs.counts().items():
         _JOBS.labels(state).set(count)
+    lately = (datetime.now(UTC) - timedelta(seconds=DEAD_AFTER_SECONDS)).isoformat()
     with service.engine.connect() as connection:
-        _WORKERS.set(connection.execute(sa.select(sa.func.count()).select_from(workers)).scalar_one())
+        _WORKERS.set(connection.execute(sa.select(sa.func.count()).where(workers.c.heartbeat > lately)).scalar_one())
     return Response(generate_latest(), media_type=CONTENT_TYPE_LATEST)
 
 

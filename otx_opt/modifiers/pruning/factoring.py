@@ -16,7 +16,8 @@ from otx_opt.modifiers.pruning.sensitivity import Seen, harm_by_width, never_ris
 from otx_opt.network.edits import FactoredConvolution
 from otx_opt.network.network import Network
 
-_ROWS_PER_BATCH = 1000
+_ROWS_PER_IMAGE = 128
+_LARGEST_MOMENTS = 4096
 # Gradients come mostly from the few images that the model is unsure of, so their correlations are trusted less.
 _INPUT_DAMPING, _GRADIENT_DAMPING = 0.03, 0.3
 
@@ -28,7 +29,7 @@ def find_factorable(network: Network) -> list[str]:
     layers = {
         layer: name
         for name, layer in network.torch_module.named_modules()
-        if isinstance(layer, nn.Conv2d) and min(layer.kernel_size) > 1 and can_refit(layer)
+        if isinstance(layer, nn.Conv2d) and can_refit(layer) and _has_room_to_factor(layer)
     }
     calls: list[nn.Module] = []
     watchers = [layer.register_forward_pre_hook(lambda layer, _: calls.append(layer)) for layer in layers]
@@ -44,6 +45,12 @@ def find_factorable(network: Network) -> list[str]:
     except Exception:  # a forward() that reads its layers' weights or sizes
         return []
     return names
+
+
+def _has_room_to_factor(layer: nn.Conv2d) -> bool:
+    """Kernels that do not overlap, as in a patch embedding, are a plain matrix product."""
+    overlaps = all(size > stride for size, stride in zip(layer.kernel_size, layer.stride, strict=True))
+    return overlaps and layer.out_channels * layer.kernel_size[1] <= _LARGEST_MOMENTS
 
 
 class RankStudy:
@@ -91,7 +98,8 @@ class RankStudy:
             nn.functional.pad(maps, padding if axis == 3 else (0, 0, *padding)).unfold(axis, taps, 1).movedim(1, 3)
         )
         places = windows.shape[:3]
-        chosen = torch.unravel_index(torch.randperm(places.numel(), generator=self._random)[:_ROWS_PER_BATCH], places)
+        shuffled = torch.randperm(places.numel(), generator=self._random)
+        chosen = torch.unravel_index(shuffled[: _ROWS_PER_IMAGE * len(maps)], places)
         rows = (windows[chosen].flip(-1) if mirrored else windows[chosen]).flatten(1)
         return rows.T @ rows
 
@@ -124,7 +132,7 @@ def _factored(layer: nn.Module, vertical: Tensor, horizontal: Tensor) -> Factore
     factored = FactoredConvolution(layer, len(vertical))
     factored.vertical.weight.data.copy_(vertical)
     factored.horizontal.weight.data.copy_(horizontal)
-    return factored.to(memory_format=torch.channels_last)
+    return factored
 
 
 def _factors(weight: Tensor, moments: Moments, rank: int) -> tuple[Tensor, Tensor]:

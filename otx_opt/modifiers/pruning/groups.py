@@ -1,6 +1,7 @@
 """Which channels must go together, and taking them out for real."""
 
 import copy
+import gc
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -53,6 +54,15 @@ Kept = dict[tuple[str, bool], Tensor]
 
 def find_groups(network: Network) -> tuple[list[ChannelGroup], dict[str, str]]:
     """The groups that a dry run shows to be safe, and for each of the others, the reason."""
+    groups, skipped = _coupled_groups(network)
+    gc.collect()  # the dependency graph holds a copy of the model in cycles, and the dry run makes two more
+    sound = _sound_groups(network, groups)
+    skipped |= {group.name: "an operation that depends on their number" for group in groups if group not in sound}
+    order = [name for name, _ in network.torch_module.named_modules()]
+    return sorted(sound, key=lambda group: order.index(group.name)), skipped
+
+
+def _coupled_groups(network: Network) -> tuple[list[ChannelGroup], dict[str, str]]:
     module = copy.deepcopy(network.torch_module).eval().requires_grad_(True)
     names = {layer: name for name, layer in module.named_modules()}
     calls: dict[nn.Module, int] = defaultdict(int)
@@ -72,10 +82,7 @@ def find_groups(network: Network) -> tuple[list[ChannelGroup], dict[str, str]]:
             skipped[group.name] = obstacle
         elif group.readers:
             groups.append(group)
-    sound = _sound_groups(network, groups)
-    skipped |= {group.name: "an operation that depends on their number" for group in groups if group not in sound}
-    order = list(names.values())
-    return sorted(sound, key=lambda group: order.index(group.name)), skipped
+    return groups, skipped
 
 
 def remove_channels(network: Network, groups: Sequence[ChannelGroup], removed: Mapping[str, Tensor]) -> Kept:

@@ -93,7 +93,8 @@ class ChannelStudy:
             tensor = tensor.movedim(axis, -1)
             if not torch.equal(reader.channels, torch.arange(tensor.shape[-1])[:, None]):
                 tensor = tensor[..., reader.channels.T]
-            rows.append(tensor.reshape(images, -1, len(reader.channels)))
+            # A layer may also read a table that is the same for all images.
+            rows.append(tensor.reshape(1 if len(tensor) % images else images, -1, len(reader.channels)))
         return rows
 
 

@@ -16,7 +16,7 @@ from otx_opt.modifiers.pruning.walk import Walk
 _ROWS_PER_WEIGHT = 30
 _FEWEST_ROWS = 20_000
 _ROWS_PER_IMAGE = 100
-_ACTIVATION_BYTES = 0.9e9
+_ACTIVATION_BYTES = 0.7e9
 
 
 class Refit:

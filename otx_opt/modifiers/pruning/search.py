@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
+import logging
 import math
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import asdict, replace
@@ -11,7 +14,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from otx_opt.entities.report import Candidate
-from otx_opt.errors import some_of
+from otx_opt.errors import JobCancelled, first_line, some_of
 from otx_opt.modifiers.pruning.forecast import Point
 from otx_opt.modifiers.pruning.shrinking import Shrinker
 from otx_opt.modifiers.pruning.strategy import Attempt, Strategy
@@ -20,34 +23,46 @@ from otx_opt.network.network import Network
 from otx_opt.network.storage import load_state
 from otx_opt.runner.hooks import Checkpoints
 from otx_opt.runner.runner import Hook, Runner
+from otx_opt.search.control import OutOfTime
 from otx_opt.search.gate import BASELINE, Proposal
 from otx_opt.search.job import Job
 
 if TYPE_CHECKING:
     from otx_opt.modifiers.pruning import PruningSearch
 
+logger = logging.getLogger("otx_opt")
 _CALIBRATION_IMAGES = 100
+_TRAINING_BYTES = 0.7e9
 # Past this distance, larger steps no longer help.
 _FARTHEST_STUDENT = 6
 
 
 def search(job: Job, options: PruningSearch) -> None:
     plain, _ = best_settings(job)
-    goal = job.gate.standings.goal
-    if options.quantize and (plain is None or plain.expected_drop >= goal.budget):
+    standings = job.gate.standings
+    if options.quantize and (plain is None or plain.expected_drop >= standings.goal.budget):
         job.control.note("Nothing was pruned: quantization alone takes the whole budget.")
-    elif not (goal.latency_target_ms and job.gate.standings.qualifying()):
-        try:
-            _Search(job, options, plain if options.quantize else None).run()
-        finally:
-            best = job.gate.standings.best()
-            if best and "search" not in best.details and best.weights == job.network.revision:
-                tried = sum("search" in each.details for each in job.gate.standings)
-                job.control.note(
-                    f"The result is not pruned: none of the {tried} smaller candidates was faster within the budget."
-                    if tried
-                    else "The result is not pruned: no smaller candidate was finished."
-                )
+        return
+    if standings.goal.latency_target_ms and any("search" not in each.details for each in standings.qualifying()):
+        return
+    try:
+        _Search(job, options, plain if options.quantize else None).run()
+    except (OutOfTime, JobCancelled, OSError):
+        raise
+    except Exception as error:  # a model may defeat any step here, and that must not cost a result in hand
+        if not standings.best():
+            raise
+        logger.debug("The search failed.", exc_info=True)
+        job.control.note(f"The search for a smaller model ended early. {type(error).__name__}: {first_line(error)}")
+    finally:
+        best = standings.best()
+        if best and "search" not in best.details and best.weights == job.network.revision:
+            tried = sum("search" in each.details for each in standings)
+            job.control.note(
+                f"The result is not pruned: none of the {tried} smaller candidates was faster within the budget."
+                if tried
+                else "The result is not pruned: no smaller candidate was finished."
+            )
 
 
 class _Search(Hook):
@@ -78,6 +93,7 @@ class _Search(Hook):
                 cut_and_distil=may_distil and self._has_time_for(4),
             )
         ):
+            _return_free_memory()
             if isinstance(move, Point):
                 self._cut(move)
             else:
@@ -129,7 +145,10 @@ class _Search(Hook):
         rate = rate.model_copy(update={"peak": rate.peak * math.sqrt(min(student.distance, _FARTHEST_STUDENT))})
         hooks = [*self._options.distil.hooks(), *rate.hooks(), self, Checkpoints()]
         epochs = job.options.learning_parameters.num_iters or self._options.distillation_epochs
-        runner = Runner(replace(job, network=network), name, hooks, epochs)
+        options = job.options.model_copy(deep=True)
+        if "batch_size" not in (learning := options.learning_parameters).model_fields_set:
+            learning.batch_size = max(min(learning.batch_size, int(_TRAINING_BYTES / network.activation_bytes())), 2)
+        runner = Runner(replace(job, network=network, options=options), name, hooks, epochs)
         runner.frozen_batch_norm = True
         # How far distillation gets is not known beforehand, so half of the time stays for a better aim.
         runner.seconds_kept_back = job.control.remaining / 2 if self._has_time_for(6) else self._finishing_seconds()
@@ -144,6 +163,7 @@ class _Search(Hook):
 
         def propose() -> Proposal:
             started, network = time.monotonic(), make()
+            _return_free_memory()
             job.control.step("Exporting to OpenVINO")
             images = min(_CALIBRATION_IMAGES, job.options.pot_parameters.stat_subset_size)
             graph = quantize(job, network, best_settings(job)[1], images) if self._plain else network.export()
@@ -174,3 +194,9 @@ class _Search(Hook):
     def _report_progress(self) -> None:
         control = self._job.control
         control.stage_progress((control.elapsed - self._started) / (control.time_limit - self._started))
+
+
+def _return_free_memory() -> None:
+    """glibc keeps what one step frees in small pieces, and the next step's large ones would come on top."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)

@@ -47,12 +47,17 @@ def observe(
                 size = direction.flatten(1).norm(dim=1).view(-1, *[1] * (direction.ndim - 1))
                 watched = [side[layer] for layer in names for side in (inputs, outputs)]
                 found = torch.autograd.grad(final, watched, direction / (size + 1e-20).sqrt(), materialize_grads=True)
-            yield {
+            seen = {
                 name: Seen(
                     inputs[layer].detach(), found[2 * place], outputs[layer].detach(), found[2 * place + 1], len(images)
                 )
                 for place, (layer, name) in enumerate(names.items())
             }
+            del final, watched, found
+            inputs.clear()
+            outputs.clear()
+            yield seen
+            seen.clear()  # or the caller would hold two batches at once
     finally:
         for watcher in watchers:
             watcher.remove()

@@ -36,6 +36,7 @@ if TYPE_CHECKING:
 _BATCH = 8
 _FEWEST_IMAGES = 48
 _PROFILES = 5
+_STUDY_BYTES = 0.2e9
 # A closer crop gives objects back some of the size that they were trained at.
 _ZOOM_POWER = 0.25
 # Of the time limit, what one pass of the original over the least-squares images may take.
@@ -46,7 +47,7 @@ class Shrinker:
     def __init__(self, job: Job, options: PruningSearch) -> None:
         self._job, self._options = job, options
         self._start = job.network.cloned("start")
-        self._start.torch_module.to(memory_format=torch.channels_last)
+        self._start.use_fast_layout()
         self._groups, self.skipped = find_groups(self._start)
         self.plans = [Plan()]
         """Ever smaller networks. A level is an index into these."""
@@ -115,6 +116,7 @@ class Shrinker:
             if (features := kept.get((Head(network).name, True))) is not None:
                 network.features = features.tolist()
             verticals = factor_layers(network, original, plan.ranks, self._moments, kept)
+            network.use_fast_layout()
             if self._can_walk:
                 batches = (_render(batch, network) for batch in self._views(0, self._images))
                 step = partial(self._job.control.step, "Refitting layers")
@@ -149,12 +151,14 @@ class Shrinker:
         module, count = self._start.torch_module, max(self._images // (2 * _BATCH), 3)
         layers = {reader.layer for group in self._groups for reader in group.readers} | {*factorable}
         loss = partial(self._job.problem.distillation_loss, temperature=self._options.distil.temperature)
+        at_once = max(int(_STUDY_BYTES / self._start.activation_bytes()), 1)
 
         def seen_in(part: int) -> Iterator[dict[str, Seen]]:
             views = self._job.control.track(
                 "Ranking channels", self._views(part * count * _BATCH, count * _BATCH), count
             )
-            return observe(module, sorted(layers), loss, (_render(batch, self._start) for batch in views))
+            batches = (few for batch in views for few in _render(batch, self._start).split(at_once))
+            return observe(module, sorted(layers), loss, batches)
 
         channels, ranks = ChannelStudy(module, self._groups, self._options.importance), RankStudy(module, factorable)
         for seen in seen_in(0):
@@ -190,10 +194,9 @@ class Shrinker:
 
 def _steady_profile(graph: ov.Model) -> list[tuple[list[str], float]]:
     """OpenVINO reports mean times, which a single stall of the machine can swamp."""
-    profiles = profile_interleaved([graph] * _PROFILES, 2)
+    profiles = [profile_interleaved([graph], 2 / _PROFILES)[0] for _ in range(_PROFILES)]
     return [(same[0][0], float(np.median([time for _, time in same]))) for same in zip(*profiles, strict=True)]
 
 
 def _render(batch: list[View], network: Network) -> Tensor:
-    images = torch.from_numpy(np.stack([view.render(network.preprocessing) for view in batch]))
-    return images.contiguous(memory_format=torch.channels_last)
+    return torch.from_numpy(np.stack([view.render(network.preprocessing) for view in batch]))

@@ -26,11 +26,7 @@ class Walk:
         (self._image,) = (node for node in program.graph.nodes if node.name in signature.user_inputs)
         self._batches: list[tuple[int, dict[fx.Node, Any]]] = []
         """How far each batch has come, and the values that the rest of the model needs."""
-        self.layers = {
-            self._stored[node.args[1].name].removesuffix(".weight"): node
-            for node in self._nodes
-            if node.target in (_aten.conv2d.default, _aten.linear.default) and node.args[1].name in self._stored
-        }
+        self.layers = {name: node for node in self._nodes if (name := self._layer_of(node))}
         """The call of each convolution and linear layer, in the order that they run."""
 
     def __len__(self) -> int:
@@ -88,6 +84,20 @@ class Walk:
         other: Any = user.args[0] if user.args[1] is branch else user.args[1]
         earlier = other in self._places and self._places[other] < self._places[layer]
         return other if earlier and other.meta["val"].shape == layer.meta["val"].shape else None
+
+    def _layer_of(self, node: fx.Node) -> str | None:
+        """Only a call that is all of its layer's work, and nothing else, shows what the layer should give."""
+        if node.target not in (_aten.conv2d.default, _aten.linear.default):
+            return None
+        inputs, weight, bias = [*node.args, None][:3]
+        if getattr(inputs, "name", "") in self._stored:
+            return None
+        name, _, attribute = self._stored.get(getattr(weight, "name", ""), "").rpartition(".")
+        if attribute != "weight" or sum(weight in other.args[1:2] for other in self._nodes) > 1:
+            return None
+        has_bias = getattr(self._module.get_submodule(name), "bias", None) is not None
+        own_bias = self._stored.get(getattr(bias, "name", "")) == f"{name}.bias" if has_bias else bias is None
+        return name if own_bias else None
 
     def _is_needed(self, node: fx.Node, place: int) -> bool:
         return any(self._places.get(user, place) >= place for user in node.users)
