@@ -78,7 +78,8 @@ class Network:
         """Convolutions run faster on channels-last weights, whose outputs a forward() with `view` cannot take."""
         self.torch_module.to(memory_format=torch.channels_last)
         try:
-            self.run(self.example_input(2).numpy())
+            with torch.no_grad():
+                self.torch_module.eval()(self.example_input(2))
         except RuntimeError:
             self.torch_module.to(memory_format=torch.contiguous_format)
 
