@@ -82,20 +82,19 @@ def job(data: Path, out: Path) -> None:
 
 
 def listing(data: Path, out: Path) -> None:
-    """One cancelled job's row is copied, since the listing reads nothing else."""
-    with Server(out / "listing", "--no-worker", "--allow-folder", data) as server:
-        first = server.client.cancel(server.client.submit(model="timm:resnet18", dataset=str(data / "flowers")).id)
-        figures, count = [], 1
-        for wanted in (100, 10_000):
+    """One cancelled job's row is copied, since the listing reads nothing else. The servers are asked in turn."""
+    flags = ("--no-worker", "--allow-folder", data)
+    with Server(out / "few", *flags) as few, Server(out / "many", *flags) as many:
+        for server, count in ((few, 100), (many, 10_000)):
+            first = server.client.cancel(server.client.submit(model="timm:resnet18", dataset=str(data / "flowers")).id)
             with closing(sqlite3.connect(server.folder / "service.sqlite")) as database, database:
                 names = [f'"{column[1]}"' for column in database.execute("PRAGMA table_info(otx_opt_jobs)")][2:]
                 columns = ", ".join(names)
                 copy = f"INSERT INTO otx_opt_jobs (id, {columns}) SELECT ?, {columns} FROM otx_opt_jobs WHERE id = ?"
-                database.executemany(copy, [(uuid.uuid4().hex, first.id) for _ in range(wanted - count)])
-            count = wanted
-            times = [milliseconds(server, f"/v1/jobs{query}") for query in ("", "?state=cancelled") * 200]
-            figures.append(f"{statistics.median(times):.1f} ms")
-        row("A page of 50 jobs: among 100, among 10,000", ", ".join(figures))
+                database.executemany(copy, [(uuid.uuid4().hex, first.id) for _ in range(count - 1)])
+        queries = ("", "?state=cancelled") * 200
+        times = [[milliseconds(server, f"/v1/jobs{query}") for server in (few, many)] for query in queries]
+    row("A page of 50 jobs: among 100, among 10,000", ", ".join(f"{each:.1f} ms" for each in np.median(times, 0)))
 
 
 def upload(data: Path, out: Path) -> None:
