@@ -3,16 +3,18 @@
 import copy
 import math
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
-from benchmarks.harness import TIMING_SECONDS, Bench, arguments, write_row
+from benchmarks.harness import TIMING_SECONDS, Bench, arguments, kept, write_row
 
 # isort: split
 import numpy as np
 import torch
 import torch_pruning
 
-from otx_opt import ModelTemplate, Network, TaskEnvironment
+from otx_opt import ModelTemplate, Network, Preprocessing, TaskEnvironment
 from otx_opt.data.loader import View
 from otx_opt.deploy.timing import time_interleaved
 from otx_opt_tasks.classification import ClassificationTask
@@ -51,25 +53,24 @@ def main() -> None:
     template = ModelTemplate("timm:resnet18.a1_in1k", data / "flowers-resnet18.safetensors")
     original, bench = ClassificationTask(TaskEnvironment()).load_network(template), Bench(data / "flowers")
     score = bench.score(original.export(), original.preprocessing)
-    plain = bench.plain_int8(original.export(), original.preprocessing)
+    plain, _ = kept(given.out / "nncf-flowers", lambda: bench.plain_int8(original.export(), original.preprocessing))
 
-    def compare(title: str, network: Network, started: float) -> None:
-        graph = bench.plain_int8(network.export(), network.preprocessing)
-        seconds, drop = time.monotonic() - started, score - bench.score(graph, network.preprocessing)
+    def compare(title: str, name: str, make: Callable[[], Network], preprocessing: Preprocessing) -> None:
+        graph, seconds = kept(given.out / name, lambda: bench.plain_int8(make().export(), preprocessing))
+        drop = score - bench.score(graph, preprocessing)
         _, timing = time_interleaved([plain, graph], TIMING_SECONDS / 2)
         write_row("by hand", [title, f"{drop:.1f}", f"{timing.speedup:.2f}x", f"{seconds:.0f} s"])
 
     for case in given.cases:
         if case == "resolution":
             for side in SIZES:
-                preprocessing = original.preprocessing.model_copy(update={"input_size": (side, side)})
-                compare(
-                    f"NNCF at {side} pixels", original.revised("small", preprocessing=preprocessing), time.monotonic()
-                )
+                small = original.preprocessing.model_copy(update={"input_size": (side, side)})
+                resize = partial(original.revised, "small", preprocessing=small)
+                compare(f"NNCF at {side} pixels", f"size{side}", resize, small)
         else:
-            (share, minutes), started = MAGNITUDE[case], time.monotonic()
-            tuned = pruned_and_tuned(original, bench, share, 60 * minutes - FINISHING_SECONDS)
-            compare(f"{share:.0%} of channels by magnitude, fine-tuning, NNCF", tuned, started)
+            share, minutes = MAGNITUDE[case]
+            tune = partial(pruned_and_tuned, original, bench, share, 60 * minutes - FINISHING_SECONDS)
+            compare(f"{share:.0%} of channels by magnitude, fine-tuning, NNCF", case, tune, original.preprocessing)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,13 @@
 """What the benchmarks share: running a job, scoring a peer's model, and writing a table row."""
 
 import argparse
+import json
 import os
 import re
 import subprocess
 import sys
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from PIL import Image
 
 from otx_opt.data.loader import ImageLoader
 from otx_opt.data.splits import make_splits
+from otx_opt.deploy.ir import save_model
 from otx_opt.deploy.runtime import CompiledModel
 from otx_opt_tasks.classification import ClassificationTask
 
@@ -62,14 +64,29 @@ class Run:
 
 
 def run_job(flags: Sequence[object], out: Path) -> Run:
-    """The whole command, as a user would time it."""
+    """The whole command, as a user would time it. A job that is already in `out` is not run again."""
+    record = out.with_name(f"{out.name}.json")
+    if record.exists():
+        return Run(out, *json.loads(record.read_text()))
     started = time.monotonic()
     process = subprocess.Popen([sys.executable, "-m", "otx_opt.cli", "optimize", *map(str, flags), "--out", str(out)])
     _, status, usage = os.wait4(process.pid, 0)
     process.returncode = os.waitstatus_to_exitcode(status)
     if process.returncode not in (0, 3):
         raise SystemExit(f"The job failed with status {process.returncode}.")
-    return Run(out, time.monotonic() - started, usage.ru_maxrss * 1024 / 1e9)
+    cost = (time.monotonic() - started, usage.ru_maxrss * 1024 / 1e9)
+    record.write_text(json.dumps(cost))
+    return Run(out, *cost)
+
+
+def kept(folder: Path, make: Callable[[], ov.Model]) -> tuple[ov.Model, float]:
+    """A peer's model and the seconds that it took, made once, so that it can be timed again later."""
+    record = folder / "seconds.json"
+    if not record.exists():
+        started = time.monotonic()
+        save_model(make(), folder)
+        record.write_text(json.dumps(time.monotonic() - started))
+    return otx_opt.read_model(folder / "openvino.xml"), json.loads(record.read_text())
 
 
 class Bench:

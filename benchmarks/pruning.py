@@ -1,8 +1,9 @@
 """The pruning presets beside plain NNCF: python -m benchmarks.pruning DATA CASE..."""
 
+from functools import partial
 from pathlib import Path
 
-from benchmarks.harness import TIMING_SECONDS, Bench, arguments, flowers_model, run_job, write_row, write_tenfold
+from benchmarks.harness import TIMING_SECONDS, Bench, arguments, flowers_model, kept, run_job, write_row, write_tenfold
 from otx_opt import Description
 from otx_opt.deploy.timing import time_interleaved
 
@@ -40,7 +41,9 @@ def main() -> None:
         model = ["--model", hub_model[1]] if hub_model else flowers_model(given.data)
         flags = ["--data", folder, "--preset", preset, "--max-drop", budget, "--time-limit", limit]
         run = run_job([*model, *flags], given.out / case)
-        peer = Bench(folder).plain_int8(run.baseline, Description.read(run.baseline).preprocessing)
+        preprocessing = Description.read(run.baseline).preprocessing
+        quantize = partial(Bench(folder).plain_int8, run.baseline, preprocessing)
+        peer, _ = kept(given.out / f"nncf-{case if hub_model else 'flowers'}", quantize)
         _, ours, theirs = time_interleaved([run.baseline, run.model, peer], TIMING_SECONDS)
         report = run.report
         chosen = f"`{report.candidate}`" + ("" if report.verdict == "accepted" else " (not met)")

@@ -26,6 +26,8 @@ class Deviation:
 
     distance: float
     """Smooth, so steady on few images, and roughly proportional to the drop."""
+    distance_error: float
+    """The standard error of `distance` over images."""
     implied_drop: float
     """The drop that the changed answers would cause if the original's confidence is right."""
 

@@ -15,7 +15,7 @@ def population(random, images, classes=5):
     return logits, (softmax(logits).cumsum(1) < random.random((images, 1))).sum(1).clip(max=classes - 1)
 
 
-def candidate(name, speedup, distance=0.1, drop=0.0, implied=None, error=0.5):
+def candidate(name, speedup, distance=0.1, drop=0.0, implied=None, error=0.5, distance_error=0):
     return Candidate(
         name=name,
         technique="",
@@ -27,6 +27,7 @@ def candidate(name, speedup, distance=0.1, drop=0.0, implied=None, error=0.5):
         speedup=speedup,
         speedup_interval=(speedup * 0.98, speedup * 1.02),
         distance=distance,
+        distance_error=distance_error,
         implied_drop=distance if implied is None else implied,
         drop=drop,
         drop_interval=(drop - 1.96 * error, drop + 1.96 * error),
@@ -50,12 +51,28 @@ def test_choice_keeps_the_budget_on_unseen_images_where_labels_alone_overshoot()
             deviation = METRIC.deviation(logits, outputs, labels)
             drop = METRIC.score(logits, labels) - METRIC.score(outputs, labels)
             error = METRIC.drop_error(logits, outputs, labels)
-            standings.add(candidate(str(index), 2 + index, deviation.distance, drop, deviation.implied_drop, error))
+            figures = (deviation.distance, drop, deviation.implied_drop, error, deviation.distance_error)
+            standings.add(candidate(str(index), 2 + index, *figures))
         ours += [true_drops[int(each.name)] for each in standings.qualifying()[:1]]
         by_labels += [true_drops[int(each.name)] for each in standings if each.drop <= 1][-1:]
     assert len(ours) > 25
     assert 0.5 < np.mean(ours) <= 1
     assert np.mean(by_labels) > 1
+
+
+def test_a_distance_from_few_images_must_keep_a_margin():
+    steady, shaky = (candidate("a", 2, distance=0.9, drop=0.9, distance_error=error) for error in (0.03, 0.2))
+    assert Standings(Goal(1), [steady]).qualifying()
+    assert not Standings(Goal(1), [shaky]).qualifying()
+
+
+def test_distance_error_is_the_spread_between_samples():
+    random, found = np.random.default_rng(3), []
+    for _ in range(60):
+        logits, labels = population(random, 250)
+        found.append(METRIC.deviation(logits, logits + random.normal(0, 1, logits.shape), labels))
+    spread = np.std([each.distance for each in found])
+    assert 0.5 * spread < np.mean([each.distance_error for each in found]) < 1.2 * spread
 
 
 def test_distance_ignores_what_changes_no_answer():

@@ -37,6 +37,7 @@ class Candidate(Figures):
     drop: float = 0
     drop_interval: Interval = (0, 0)
     distance: float = 0
+    distance_error: float = 0
     implied_drop: float = 0
     expected_drop: float = 0
     """The drop to expect on unseen images; see search/estimate.py."""

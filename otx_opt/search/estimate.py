@@ -19,11 +19,11 @@ _PRIOR_VOTES = 0.25
 _SLOPE_DOUBT = 0.35
 
 
-def drop_per_distance(distance: float, candidates: Sequence[Candidate]) -> float:
-    """The slope near `distance`. It drifts with scale, so candidates count by how close they are."""
+def expected_drop(distance: float, candidates: Sequence[Candidate]) -> float:
+    """The slope drifts with scale, so candidates count by how close they are to `distance`."""
     known = [candidate for candidate in candidates if candidate.distance > 0]
     if not known or distance <= 0:
-        return _PRIOR_SLOPE
+        return _PRIOR_SLOPE * distance
     distances = np.array([candidate.distance for candidate in known])
     closeness = np.exp(-0.5 * np.log(distances / distance) ** 2) + 1e-9
 
@@ -37,8 +37,8 @@ def drop_per_distance(distance: float, candidates: Sequence[Candidate]) -> float
     measured_variance = (closeness @ errors / (closeness @ distances)) ** 2
     prior_variance = (_SLOPE_DOUBT * label_free) ** 2
     trust = prior_variance / (prior_variance + measured_variance)
-    return float(max(label_free + trust * (measured - label_free), label_free / 2))
+    slope = max(label_free + trust * (measured - label_free), label_free / 2)
 
-
-def expected_drop(distance: float, candidates: Sequence[Candidate]) -> float:
-    return distance * drop_per_distance(distance, candidates)
+    # Distance has a sampling error too, and choosing the fastest favours those whose distance came out low.
+    margin = closeness @ [candidate.distance_error for candidate in known] / (closeness @ distances)
+    return float(slope * distance * (1 + margin))

@@ -119,7 +119,7 @@ class _Search(Hook):
             network = replace(self._restored(resized, name), preprocessing=shrinker.preprocessing(size, zoomed=True))
             details = {"search": resized.details["search"] | {"zoomed": True}}
             technique = f"centre crop of {network.preprocessing.crop_pct:.0%}"
-            return Proposal(self._job.gate.graph_of(name), network, technique, name, details)
+            return Proposal(self._job.gate.graph_of(name), network, technique, name, details, same_structure=True)
 
         return min(resized, self._job.gate.judge(f"{name}-zoomed", closer_crop), key=lambda each: each.distance)
 
@@ -168,7 +168,7 @@ class _Search(Hook):
             images = min(_CALIBRATION_IMAGES, job.options.pot_parameters.stat_subset_size)
             graph = quantize(job, network, best_settings(job)[1], images) if self._plain else network.export()
             details = {"search": asdict(replace(how, seconds=time.monotonic() - started))}
-            return Proposal(graph, network, technique, parent.name if parent else None, details)
+            return Proposal(graph, network, technique, parent.name if parent else None, details, how.rounds > 0)
 
         candidate = job.gate.judge(name, propose)
         self._report_progress()

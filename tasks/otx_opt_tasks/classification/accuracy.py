@@ -49,16 +49,18 @@ class Accuracy(Metric):
                 rows = slice(start, start + _ROWS_AT_ONCE)
                 yield softmax(sharpness * original[rows]), outputs[rows]
 
-        def distance(scale: float) -> float:
+        def distances(scale: float) -> np.ndarray:
             pairs = ((truth, softmax(scale * sharpness * logits)) for truth, logits in chunks())
-            return sum(float(((p - q) ** 2 / (p + q + 1e-12)).sum()) / 2 for p, q in pairs)
+            return np.concatenate([50 * ((p - q) ** 2 / (p + q + 1e-12)).sum(1) for p, q in pairs])
 
         # Scaling all logits changes no answer, so it does not count.
-        closest = min(distance(_minimize(distance, 0.25, 4)), distance(1))
+        closest = min(distances(_minimize(lambda scale: distances(scale).mean(), 0.25, 4)), distances(1), key=np.mean)
         implied = sum(
             float((truth.max(1) - truth[np.arange(len(truth)), logits.argmax(1)]).sum()) for truth, logits in chunks()
         )
-        return Deviation(100 * closest / len(original), 100 * implied / len(original))
+        return Deviation(
+            float(closest.mean()), float(closest.std()) / math.sqrt(len(closest)), 100 * implied / len(original)
+        )
 
     def class_scores(self, outputs: np.ndarray, targets: Sequence[int]) -> dict[int, tuple[int, float]]:
         images, right = np.bincount(targets), np.bincount(targets, _correct(outputs, targets))
