@@ -21,7 +21,7 @@ from otx_opt.data.loader import ImageLoader
 from otx_opt.data.splits import make_splits
 from otx_opt.deploy.ir import save_model
 from otx_opt.deploy.runtime import CompiledModel
-from otx_opt_tasks.classification import ClassificationTask
+from otx_opt.plugins import TASKS
 
 PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
 CALIBRATION_IMAGES = 300
@@ -63,13 +63,13 @@ class Run:
         )
 
 
-def run_job(flags: Sequence[object], out: Path) -> Run:
+def run_job(flags: Sequence[object], out: Path, command: str = "optimize") -> Run:
     """The whole command, as a user would time it. A job that is already in `out` is not run again."""
     record = out.with_name(f"{out.name}.json")
     if record.exists():
         return Run(out, *json.loads(record.read_text()))
     started = time.monotonic()
-    process = subprocess.Popen([sys.executable, "-m", "otx_opt.cli", "optimize", *map(str, flags), "--out", str(out)])
+    process = subprocess.Popen([sys.executable, "-m", "otx_opt.cli", command, *map(str, flags), "--out", str(out)])
     _, status, usage = os.wait4(process.pid, 0)
     process.returncode = os.waitstatus_to_exitcode(status)
     if process.returncode not in (0, 3):
@@ -79,22 +79,31 @@ def run_job(flags: Sequence[object], out: Path) -> Run:
     return Run(out, *cost)
 
 
+def remembered(record: Path, measure: Callable[[], float]) -> float:
+    if not record.exists():
+        record.write_text(json.dumps(measure()))
+    return json.loads(record.read_text())
+
+
 def kept(folder: Path, make: Callable[[], ov.Model]) -> tuple[ov.Model, float]:
     """A peer's model and the seconds that it took, made once, so that it can be timed again later."""
-    record = folder / "seconds.json"
-    if not record.exists():
+
+    def seconds_to_make() -> float:
         started = time.monotonic()
         save_model(make(), folder)
-        record.write_text(json.dumps(time.monotonic() - started))
-    return otx_opt.read_model(folder / "openvino.xml"), json.loads(record.read_text())
+        return time.monotonic() - started
+
+    seconds = remembered(folder / "seconds.json", seconds_to_make)
+    return otx_opt.read_model(folder / "openvino.xml"), seconds
 
 
 class Bench:
     """The images that a job saw, for its peers."""
 
-    def __init__(self, folder: Path) -> None:
-        self.splits = make_splits(ClassificationTask.read_dataset(folder), 0, lambda hashes, _: hashes)
-        self._loader = ImageLoader()
+    def __init__(self, folder: Path, task: str = "classification") -> None:
+        self._task, self._loader = TASKS.load(task), ImageLoader()
+        self._dataset = self._task.read_dataset(folder)
+        self.splits = make_splits(self._dataset, 0, lambda hashes, _: hashes)
 
     def calibration(self, preprocessing: otx_opt.Preprocessing) -> nncf.Dataset:
         return nncf.Dataset(list(self._loader.inputs(self.splits.train[:CALIBRATION_IMAGES], preprocessing)))
@@ -103,11 +112,25 @@ class Bench:
         return nncf.quantize(graph, self.calibration(preprocessing))
 
     def score(
-        self, graph: ov.Model, preprocessing: otx_opt.Preprocessing, items: Sequence[otx_opt.DatasetItemEntity] = ()
+        self,
+        graph: ov.Model,
+        preprocessing: otx_opt.Preprocessing | None = None,
+        items: Sequence[otx_opt.DatasetItemEntity] = (),
     ) -> float:
-        items = items or self.splits.validation
-        outputs = CompiledModel(graph).run(self._loader.inputs(items, preprocessing))
-        return ClassificationTask.metric.score(outputs, [item.target for item in items])
+        """A graph that carries no description needs `preprocessing`, and has the data's own classes."""
+        if preprocessing:
+            description = otx_opt.Description(self._task.name, self._dataset.label_schema, preprocessing)
+            items = items or self.splits.validation
+        else:
+            description = otx_opt.Description.read(graph)
+            matched = self._task.match_labels(
+                self._dataset, description.label_schema, len(description.label_schema.labels)
+            )
+            items = matched.get_subset(otx_opt.Subset.VALIDATION).items
+        outputs = map(CompiledModel(graph).outputs, self._loader.inputs(items, description.preprocessing))
+        targets = [item.target for item in items]
+        metric = self._task.metric_named(None, description.label_schema)
+        return metric.score(self._task.summarize(outputs, targets, description), targets)
 
 
 def write_list(path: Path, items: Iterable[otx_opt.DatasetItemEntity]) -> None:

@@ -1,9 +1,19 @@
 # The public names. At run time, lazy_loader reads this file to import each on first use.
+from .data.folder import DataFolder as DataFolder
+from .data.folder import files_under as files_under
+from .data.folder import is_litter as is_litter
+from .data.folder import name_key as name_key
 from .data.images import IMAGE_SUFFIXES as IMAGE_SUFFIXES
+from .data.images import image_size as image_size
+from .data.images import open_image as open_image
+from .data.images import open_picture as open_picture
+from .data.tables import Row as Row
+from .data.tables import Table as Table
 from .deploy.ir import Description as Description
 from .deploy.ir import read_model as read_model
 from .entities.dataset import DatasetEntity as DatasetEntity
 from .entities.dataset import DatasetItemEntity as DatasetItemEntity
+from .entities.dataset import Region as Region
 from .entities.dataset import Subset as Subset
 from .entities.dataset import subset_named as subset_named
 from .entities.environment import ModelTemplate as ModelTemplate
@@ -22,6 +32,7 @@ from .entities.model import ModelPrecision as ModelPrecision
 from .entities.model import OptimizationMethod as OptimizationMethod
 from .entities.preprocessing import Preprocessing as Preprocessing
 from .entities.report import Report as Report
+from .entities.schema import Options as Options
 from .errors import BudgetNotMet as BudgetNotMet
 from .errors import InputError as InputError
 from .errors import JobCancelled as JobCancelled
@@ -31,13 +42,15 @@ from .errors import first_line as first_line
 from .errors import some_of as some_of
 from .errors import unknown_name as unknown_name
 from .files import read_text as read_text
+from .files import read_yaml as read_yaml
+from .metric import Deviation as Deviation
+from .metric import Metric as Metric
 from .modifiers.base import Modifier as Modifier
 from .network.network import Network as Network
 from .network.weights import load_weights as load_weights
 from .network.weights import read_weights as read_weights
 from .network.weights import without_prefix as without_prefix
-from .problem import Deviation as Deviation
-from .problem import Metric as Metric
+from .problem import Outputs as Outputs
 from .runner.runner import Hook as Hook
 from .search.gate import Proposal as Proposal
 from .search.job import Job as Job

@@ -20,7 +20,7 @@ class Registry:
             raise InputError(unknown_name(self._kind, name, found.names))
         try:
             return found[name].load()
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise InputError(
                 f"The {self._kind} '{name}' ({found[name].value}) failed to import: {first_line(error)}"
             ) from error

@@ -3,67 +3,49 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from otx_opt.entities.dataset import DatasetEntity
+from otx_opt.entities.dataset import DatasetEntity, Region
 from otx_opt.entities.labels import LabelSchemaEntity
+from otx_opt.entities.schema import Options
+from otx_opt.errors import InputError, unknown_name
+from otx_opt.metric import Metric
 
 if TYPE_CHECKING:
+    import openvino as ov
+    from PIL import Image
     from torch import Tensor, nn
 
+    from otx_opt.deploy.ir import Description
     from otx_opt.entities.environment import ModelTemplate
     from otx_opt.network.network import Network
 
-
-@dataclass(frozen=True)
-class Deviation:
-    """How far a candidate's outputs lie from the original's, in points."""
-
-    distance: float
-    """Smooth, so steady on few images, and roughly proportional to the drop."""
-    distance_error: float
-    """The standard error of `distance` over images."""
-    implied_drop: float
-    """The drop that the changed answers would cause if the original's confidence is right."""
-
-
-class Metric(ABC):
-    """Scores a model's outputs, given as one row per image."""
-
-    name: ClassVar[str]
-
-    @abstractmethod
-    def score(self, outputs: np.ndarray, targets: Sequence[Any]) -> float:
-        """0-100."""
-
-    @abstractmethod
-    def drop_error(self, original: np.ndarray, outputs: np.ndarray, targets: Sequence[Any]) -> float:
-        """The standard error of the difference in score, paired by image."""
-
-    @abstractmethod
-    def deviation(self, original: np.ndarray, outputs: np.ndarray, targets: Sequence[Any]) -> Deviation:
-        """Targets may calibrate the original's confidence. They must not judge `outputs`."""
-
-    @abstractmethod
-    def class_scores(self, outputs: np.ndarray, targets: Sequence[Any]) -> dict[int, tuple[int, float]]:
-        """The number of images and the score of each class that has images."""
-
-    @abstractmethod
-    def check_baseline(self, outputs: np.ndarray, targets: Sequence[Any], labels: Sequence[str]) -> None:
-        """Raises `InputError` if these outputs show that the labels or the preprocessing are wrong."""
+Outputs = Sequence[np.ndarray]
+"""What the shipped IR gives for one image, in the order of `Problem.output_names`."""
 
 
 class Problem(ABC):
+    """A task's module gives one tensor, the *raw* outputs, which training and compression work on.
+
+    `finish` turns those into the outputs that ship, and only these are scored.
+    """
+
     name: ClassVar[str]
-    metric: ClassVar[Metric]
-    output_name: ClassVar[str]
-    model_info: ClassVar[dict[str, str]]
-    """The task's keys for OpenVINO Model API. Labels and preprocessing are added to them."""
+    domain: ClassVar[str] = "NULL"
+    """As in OTX's label schema."""
+    options: ClassVar[type[Options]] = Options
+    """The schema of the hyperparameter group `task_options`."""
+    output_names: ClassVar[tuple[str, ...]] = ("output",)
+    needs_whole_image: ClassVar[bool] = False
+    """If so, images are stretched to the input size and never cropped to it."""
+    smallest_crop: ClassVar[float] = 0
+    """Training never crops to less than this share of an image's area."""
+
+    # Data
 
     @classmethod
     @abstractmethod
@@ -71,11 +53,20 @@ class Problem(ABC):
         """Reads a folder, or a mapping from split names to torch datasets."""
 
     @classmethod
-    @abstractmethod
-    def match_labels(
-        cls, dataset: DatasetEntity, known: LabelSchemaEntity | None, output_shape: Sequence[int]
-    ) -> DatasetEntity:
+    def configure(cls, dataset: DatasetEntity, options: Any) -> DatasetEntity:
+        """Applies the task's own `options` to a dataset."""
+        return dataset
+
+    @classmethod
+    def match_labels(cls, dataset: DatasetEntity, known: LabelSchemaEntity | None, classes: int) -> DatasetEntity:
         """The dataset with its classes in the model's order. `known` holds the model's own names, if any."""
+        return dataset
+
+    def target_in(self, target: Any, region: Region) -> Any:
+        """An image's target, for a training crop of it."""
+        return target
+
+    # Models
 
     @classmethod
     def known_models(cls) -> list[str]:
@@ -93,13 +84,63 @@ class Problem(ABC):
         A model that is the user's own code arrives as `own_model`.
         """
 
-    @abstractmethod
-    def loss(self, outputs: Tensor, targets: Sequence[Any]) -> Tensor: ...
+    def count_classes(self, network: Network) -> int:
+        """Also the place to refuse a model whose outputs do not fit the task."""
+        return network.output_shape()[1]
+
+    def finish(self, network: Network, raw: ov.Output) -> list[ov.Output]:
+        """Appends the steps after the raw outputs. That happens after quantization, so they stay in float."""
+        return [raw]
+
+    # Training
 
     @abstractmethod
-    def distillation_loss(self, outputs: Tensor, teacher_outputs: Tensor, temperature: float) -> Tensor: ...
+    def loss(self, network: Network, outputs: Tensor, targets: Sequence[Any]) -> Tensor: ...
+
+    def distillation_loss(self, network: Network, outputs: Tensor, teacher: Tensor, temperature: float) -> Tensor:
+        """Between raw outputs. The teacher's may come from a larger input."""
+        return (outputs - teacher).square().mean()
+
+    # Scoring and showing. These must work without torch.
 
     @classmethod
     @abstractmethod
-    def decode(cls, output: np.ndarray, label_schema: LabelSchemaEntity) -> dict[str, Any]:
-        """One image's prediction, as `otx-opt predict` prints it."""
+    def metrics(cls, label_schema: LabelSchemaEntity) -> Sequence[Metric]:
+        """The default comes first."""
+
+    @classmethod
+    def metric_named(cls, name: str | None, label_schema: LabelSchemaEntity) -> Metric:
+        metrics = cls.metrics(label_schema)
+        for metric in metrics:
+            if name is None or metric.name.lower() == name.lower():
+                return metric
+        raise InputError(unknown_name("metric", str(name), (metric.name for metric in metrics)))
+
+    @classmethod
+    def summarize(cls, outputs: Iterable[Outputs], targets: Sequence[Any], description: Description) -> np.ndarray:
+        """A row for each image, with all that the metrics need. Large outputs must be reduced as they come."""
+        return np.concatenate([each[0] for each in outputs])
+
+    @classmethod
+    def tune(cls, outputs: np.ndarray, targets: Sequence[Any]) -> dict[str, float]:
+        """Thresholds and the like, chosen on validation images. They become the `Description.settings` of an IR."""
+        return {}
+
+    @classmethod
+    def model_info(cls, description: Description) -> dict[str, str]:
+        """The task's keys for OpenVINO Model API. Labels and preprocessing are added to them."""
+        return {}
+
+    @classmethod
+    @abstractmethod
+    def decode(cls, outputs: Outputs, description: Description, size: tuple[int, int]) -> dict[str, Any]:
+        """The prediction for an image of this width and height: plain data and, if need be, masks as arrays."""
+
+    @classmethod
+    def caption(cls, prediction: dict[str, Any]) -> str:
+        return "\t".join(f"{value:.3f}" if isinstance(value, float) else str(value) for value in prediction.values())
+
+    @classmethod
+    def draw(cls, image: Image.Image, prediction: dict[str, Any], description: Description) -> Image.Image | None:
+        """A copy of the image with the prediction on it, if there is more to show than the caption."""
+        return None

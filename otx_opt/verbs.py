@@ -25,6 +25,8 @@ from otx_opt.task.base import UNMET_FOLDER, BaseTask
 if TYPE_CHECKING:
     from torch import nn
 
+    from otx_opt.deploy.deployed import DeployedModel
+
 Location = str | Path
 
 
@@ -91,40 +93,55 @@ def pick(
 
 
 def evaluate(
-    model: Location | ModelEntity, data: Any, *, split: str | None = None, labels: Location | None = None
+    model: Location | ModelEntity,
+    data: Any,
+    *,
+    split: str | None = None,
+    labels: Location | None = None,
+    metric: str | None = None,
 ) -> dict[str, Any]:
     """Scores an entity's IR on a split: `val` by default, or everything if the data has no splits."""
+    from otx_opt.data.images import open_picture
     from otx_opt.data.splits import content_hash, fingerprint
 
     entity = _entity(model)
-    deployed = _deploy(entity)
-    task = TASKS.load(deployed.description.task)
-    known = deployed.description.label_schema
-    dataset = _dataset(task, data, labels)
-    matched = task.match_labels(dataset, known, deployed.output_shape)
+    task, deployed = _deploy(entity)
+    known, options = deployed.description.label_schema, entity.configuration.configurable_parameters
+    scorer = task.metric_named(metric or options.job.metric, known)
+    dataset = task.configure(_dataset(task, data, labels), task.options.parse(options.task_options))
+    matched = task.match_labels(dataset, known, len(known.labels))
     if not dataset.in_model_order and matched.label_schema.names != known.names:
         raise InputError("None of the data's classes is one of the model's. Give their order with --labels.")
+    if matched.label_schema.multi_label != known.multi_label:
+        raise InputError("The data gives some images several classes, or none, and this model gives each image one.")
 
     subset = _choose_subset(matched, split)
     items = matched.get_subset(subset).items
-    outputs = deployed.run(item.media for item in items)
-    result = {
-        "metric": task.metric.name,
-        "score": task.metric.score(outputs, [item.target for item in items]),
-        "images": len(items),
-    }
+    targets = [item.target for item in items]
+    outputs = (deployed.outputs(open_picture(item.media)) for item in items)
+    score = scorer.score(task.summarize(outputs, targets, deployed.description), targets)
+    result = {"metric": scorer.name, "score": score, "images": len(items)}
     if subset == Subset.TESTING:
         result["repeat"] = fingerprint(map(content_hash, items)) in entity.scored_test_sets
     return result
 
 
-def predict(model: Location | ModelEntity, images: Iterable[Any]) -> Iterator[dict[str, Any]]:
-    """Yields one prediction for each image: a file, a PIL image or an 8-bit array."""
-    deployed = _deploy(_entity(model))
-    task = TASKS.load(deployed.description.task)
+def predict(model: Location | ModelEntity, images: Iterable[Any], *, draw: bool = False) -> Iterator[dict[str, Any]]:
+    """Yields one prediction for each image: a file, a PIL image or an 8-bit array.
+
+    With `draw`, each also has a `picture`: a PIL image with the boxes or the mask on it.
+    """
+    from otx_opt.data.images import open_picture
+
+    task, deployed = _deploy(_entity(model))
     for image in images:
-        media = Path(image) if isinstance(image, str | Path) else lambda image=image: image
-        yield task.decode(deployed.run([media])[0], deployed.description.label_schema)
+        picture: Any = open_picture(Path(image) if isinstance(image, str | Path) else lambda image=image: image)
+        prediction = deployed.predict(picture)
+        if draw:
+            prediction["picture"] = task.draw(picture, prediction, deployed.description)
+            if prediction["picture"] is None:
+                raise InputError(f"A {task.name} model has nothing to draw.")
+        yield prediction
 
 
 def load_module(
@@ -196,10 +213,12 @@ def _entity(model: Location | ModelEntity) -> ModelEntity:
     return model if isinstance(model, ModelEntity) else ModelEntity.load(model)
 
 
-def _deploy(entity: ModelEntity) -> Any:
+def _deploy(entity: ModelEntity) -> tuple[type[BaseTask], DeployedModel]:
     from otx_opt.deploy.deployed import DeployedModel
+    from otx_opt.deploy.ir import entity_model
 
-    return DeployedModel(entity)
+    task = TASKS.load(entity.task)
+    return task, DeployedModel(entity_model(entity), task)
 
 
 def _dataset(task: type[BaseTask], data: Any, labels: Location | None) -> DatasetEntity:

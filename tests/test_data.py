@@ -12,7 +12,7 @@ from otx_opt.data.images import normalize, open_picture, to_pixels
 from otx_opt.data.loader import View
 from otx_opt.data.splits import make_splits
 from otx_opt_tasks.classification import ClassificationTask
-from otx_opt_tasks.classification.labels import read_labels
+from otx_opt_tasks.common.labels import read_labels
 from tests import tiny
 
 read = ClassificationTask.read_dataset
@@ -131,13 +131,13 @@ def test_label_files_with_descriptions(tmp_path_factory, names, separator, line_
 
 def test_the_models_own_names_set_the_order(folder):
     known = LabelSchemaEntity.from_labels(["green", "other", "красный", "blue_sky"])
-    matched = ClassificationTask.match_labels(read(folder), known, (1, 4))
+    matched = ClassificationTask.match_labels(read(folder), known, 4)
     assert {item.media.parent.name: item.target for item in matched} == {"green": 0, "красный": 2, "blue sky": 3}
 
 
 def test_class_counts_that_differ(folder):
     with pytest.raises(InputError, match="has 3 classes .* the model has 5"):  # noqa: RUF043
-        ClassificationTask.match_labels(read(folder), None, (1, 5))
+        ClassificationTask.match_labels(read(folder), None, 5)
 
 
 def test_empty_split(folder):

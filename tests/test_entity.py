@@ -138,5 +138,6 @@ def test_report_page_is_self_contained_and_keeps_names_as_text(optimized):
     page = render_html(report)
     assert "&lt;script&gt;" in page
     assert not re.search(r"<script|src=|href=|url\(", page)
+    assert set(re.findall(r'src="([^,]*)', optimized.get_data("report.html").decode())) == {"data:image/jpeg;base64"}
     assert page.count("<circle") == len(report.candidates)
     assert report.environment["cpu"] in page

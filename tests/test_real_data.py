@@ -40,7 +40,7 @@ def test_model_api_classifies_raw_images_without_torch(flowers, tmp_path):
     assert subprocess.run([python, "-c", "import torch"], capture_output=True).returncode
 
     images = sorted(DATA.glob("flowers/val/*/*.jpg"))
-    example = [python, ROOT / "examples/model_api_classify.py", flowers.folder / "openvino.xml", *images]
+    example = [python, ROOT / "examples/model_api_predict.py", flowers.folder / "openvino.xml", *images]
     lines = subprocess.run(example, check=True, capture_output=True, text=True).stdout.splitlines()
     theirs = [json.loads(line)["label"] for line in lines[-len(images) :]]
     ours = [prediction["label"] for prediction in otx_opt.predict(flowers, images)]
@@ -61,6 +61,6 @@ def test_imagenet_folders_are_numbered_as_its_lists_are():
 
     network = ClassificationTask(otx_opt.TaskEnvironment()).load_network(otx_opt.ModelTemplate("timm:resnet18.a1_in1k"))
     by_model = ClassificationTask.match_labels(
-        ClassificationTask.read_dataset(root / "val"), network.label_schema, (1, 1000)
+        ClassificationTask.read_dataset(root / "val"), network.label_schema, 1000
     )
     assert {item.media: item.target for item in by_model} == expected

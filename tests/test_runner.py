@@ -57,7 +57,7 @@ def test_resumed_training_gives_the_same_weights(data, tmp_path):
 
 def test_loss_that_is_not_finite_stops_the_run(data):
     class Exploding(ClassificationTask):
-        def loss(self, outputs, targets):
+        def loss(self, network, outputs, targets):
             return outputs.sum() * float("nan")
 
     with pytest.raises(JobFailed, match="loss became nan"):

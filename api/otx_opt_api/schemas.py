@@ -32,7 +32,7 @@ WITH_FILES = (State.SUCCEEDED, State.NOT_MET)
 class JobRequest(Options):
     task: str = "classification"
     model: str | None = Field(None, examples=["timm:resnet18.a1_in1k"])
-    """timm:NAME, torchvision:NAME, hf:OWNER/NAME, or a succeeded job's id. Not needed for ONNX or IR weights."""
+    """A timm:, torchvision:, smp: or hf: spec, or a succeeded job's id. Not needed for ONNX or IR weights."""
     weights: str | None = None
     """An upload's id, or a file in a folder that the operator lists."""
     dataset: str

@@ -6,7 +6,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from otx_opt.cli.jobs import Labels
+from otx_opt.cli.jobs import DATA_HELP, Labels
+from otx_opt.errors import InputError
 
 ModelDir = Annotated[Path, Argument(metavar="MODEL_DIR", help="A model entity's folder.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON, one object a line.")]
@@ -14,15 +15,16 @@ AsJson = Annotated[bool, Option("--json", help="Print JSON, one object a line.")
 
 def evaluate(
     model: ModelDir,
-    data: Annotated[Path, Option(help="Class folders, or `path index` lists.")],
+    data: Annotated[Path, Option(help=DATA_HELP)],
     split: Annotated[str | None, Option(help="train, val or test.", show_default="val")] = None,
     labels: Labels = None,
+    metric: Annotated[str | None, Option(help="Another of the task's metrics.", show_default="the job's")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Score a model's OpenVINO file."""
     from otx_opt import verbs
 
-    result = verbs.evaluate(model, data, split=split, labels=labels)
+    result = verbs.evaluate(model, data, split=split, labels=labels, metric=metric)
     repeat = " (a repeat: these test images were scored before)" if result.get("repeat") else ""
     print(
         json.dumps(result)
@@ -32,15 +34,37 @@ def evaluate(
 
 
 def predict(
-    model: ModelDir, images: Annotated[list[Path], Argument(metavar="IMAGE...")], as_json: AsJson = False
+    model: ModelDir,
+    images: Annotated[list[Path], Argument(metavar="IMAGE...")],
+    draw: Annotated[
+        Path | None, Option(metavar="DIR", help="A new folder for the images with their boxes or masks drawn in.")
+    ] = None,
+    as_json: AsJson = False,
 ) -> None:
     """Run a model's OpenVINO file on images."""
-    from otx_opt import verbs
+    import numpy as np
+    from PIL import Image
 
-    for image, prediction in zip(images, verbs.predict(model, images), strict=True):
-        line = {"image": str(image), **prediction}
-        cells = (f"{value:.3f}" if isinstance(value, float) else str(value) for value in line.values())
-        print(json.dumps(line, ensure_ascii=False) if as_json else "\t".join(cells), flush=True)
+    from otx_opt import verbs
+    from otx_opt.entities.model import ModelEntity
+    from otx_opt.plugins import TASKS
+
+    entity = ModelEntity.load(model)
+    task = TASKS.load(entity.task)
+    if draw and draw.exists() and (draw.is_file() or any(draw.iterdir())):
+        raise InputError(f"{draw} already holds files. Name a new or empty folder.")
+    distinct = len({image.stem.casefold() for image in images}) == len(images)
+    predictions = verbs.predict(entity, images, draw=draw is not None)
+    for number, (image, prediction) in enumerate(zip(images, predictions, strict=True), 1):
+        masks = {key: value for key, value in prediction.items() if isinstance(value, np.ndarray)}
+        if draw:
+            draw.mkdir(parents=True, exist_ok=True)
+            stem = image.stem if distinct else f"{number}-{image.stem}"
+            prediction.pop("picture").save(draw / f"{stem}.png")
+            for key, mask in masks.items():
+                Image.fromarray(mask).save(draw / f"{stem}.{key}.png")
+        line = {"image": str(image)} | {key: value for key, value in prediction.items() if key not in masks}
+        print(json.dumps(line, ensure_ascii=False) if as_json else f"{image}\t{task.caption(prediction)}", flush=True)
 
 
 def presets(

@@ -18,11 +18,13 @@ Model = Annotated[
     str | None,
     Option(
         metavar="SPEC",
-        help="timm:NAME, torchvision:NAME, hf:ID, python:module:function, an .onnx or .xml file, or an entity.",
+        help="timm:NAME, torchvision:NAME, hf:ID, smp:DECODER:ENCODER, mm:CONFIG, python:module:function, "
+        "an .onnx or .xml file, or an entity.",
     ),
 ]
 Weights = Annotated[Path | None, Option(help="safetensors, a PyTorch or Lightning checkpoint, or an entity.")]
-Data = Annotated[Path | None, Option(help="Class folders, or `path index` lists.")]
+DATA_HELP = "Class folders, a CSV list, COCO, Pascal VOC, YOLO, or images with masks."
+Data = Annotated[Path | None, Option(help=DATA_HELP)]
 Out = Annotated[Path, Option(help="A new folder for the result.")]
 Task = Annotated[str | None, Option(help="See `otx-opt tasks`.", show_default="classification")]
 Labels = Annotated[Path | None, Option(help="The classes in the model's order, a line each.")]

@@ -21,7 +21,7 @@ def job_arguments(
     if config:
         for key in _PATHS:
             arguments[key] = arguments[key] and config.parent / str(arguments[key])
-        if str(arguments["model"]).lower().startswith("python:") and not flags["model"]:
+        if str(arguments["model"]).lower().startswith(("python:", "mm:")) and not flags["model"]:
             raise InputError(f"{config} names code to run. If you trust it, add --model {arguments['model']}.")
     if flags["model"] and flags["model"] != arguments["model"] and arguments["model"]:
         arguments["weights"] = None

@@ -1,11 +1,13 @@
 """Decoding images, and turning them into model inputs."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from otx_opt.entities.preprocessing import Preprocessing
 from otx_opt.errors import InputError, first_line
@@ -41,11 +43,25 @@ def open_picture(media: Any, draft_size: int | None = None) -> Picture:
 
 
 def _open_file(path: Path, draft_size: int | None) -> Image.Image:
+    with open_image(path) as image:
+        if draft_size:
+            image.draft(None, (draft_size, draft_size))
+        return _to_rgb(ImageOps.exif_transpose(image))
+
+
+def image_size(path: Path) -> tuple[int, int]:
+    """Width and height once it stands upright, without decoding it."""
+    with open_image(path) as image:
+        on_its_side = image.getexif().get(ExifTags.Base.Orientation, 1) in (5, 6, 7, 8)
+        return (image.height, image.width) if on_its_side else image.size
+
+
+@contextmanager
+def open_image(path: Path) -> Iterator[Image.Image]:
+    """The file as it is stored. Whatever goes wrong with it in the block becomes an `InputError`."""
     try:
         with Image.open(path, formats=_FORMATS) as image:
-            if draft_size:
-                image.draft(None, (draft_size, draft_size))
-            return _to_rgb(ImageOps.exif_transpose(image))
+            yield image
     except FileNotFoundError as error:
         raise InputError(f"The image {path} does not exist.") from error
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
@@ -79,8 +95,9 @@ def to_pixels(picture: Picture, preprocessing: Preprocessing) -> np.ndarray:
             full_width = full_height * picture.width // picture.height
         else:
             full_height = full_width * picture.height // picture.width
-    resized = picture.resize((full_width, full_height), _resampling(preprocessing))
-    left, top = round((full_width - width) / 2), round((full_height - height) / 2)
+    resized = _resized(picture, (0, 0, *picture.size), (full_width, full_height), preprocessing)
+    whole: Any = round if preprocessing.crop_offset == "round" else math.floor
+    left, top = whole((full_width - width) / 2), whole((full_height - height) / 2)
     return _channels_first(resized.crop((left, top, left + width, top + height)), preprocessing)
 
 
@@ -88,7 +105,7 @@ def region_pixels(
     image: Image.Image, box: tuple[float, float, float, float], preprocessing: Preprocessing
 ) -> np.ndarray:
     height, width = preprocessing.input_size
-    return _channels_first(image.resize((width, height), _resampling(preprocessing), box), preprocessing)
+    return _channels_first(_resized(image, box, (width, height), preprocessing), preprocessing)
 
 
 def normalize(pixels: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
@@ -101,8 +118,13 @@ def normalize(pixels: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
     return values
 
 
-def _resampling(preprocessing: Preprocessing) -> Image.Resampling:
-    return Image.Resampling[preprocessing.interpolation.upper()]
+def _resized(
+    image: Image.Image, box: tuple[float, float, float, float], size: tuple[int, int], preprocessing: Preprocessing
+) -> Image.Image:
+    resampling = Image.Resampling[preprocessing.interpolation.upper()]
+    if preprocessing.antialias or resampling == Image.Resampling.LANCZOS:
+        return image.resize(size, resampling, box)
+    return image.transform(size, Image.Transform.EXTENT, box, resampling)
 
 
 def _channels_first(image: Image.Image, preprocessing: Preprocessing) -> np.ndarray:

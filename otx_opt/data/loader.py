@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from otx_opt.data.images import Picture, normalize, open_picture, region_pixels, to_pixels
-from otx_opt.entities.dataset import DatasetItemEntity
+from otx_opt.entities.dataset import DatasetItemEntity, Region
 from otx_opt.entities.preprocessing import Preprocessing
 
 _CACHE_BYTES = 200 * 2**20
@@ -50,18 +50,23 @@ class View:
     def picture(self) -> Picture:
         return open_picture(self.item.media)
 
-    def render(self, preprocessing: Preprocessing) -> np.ndarray:
-        """Ready tensors stay as they are: their dataset does its own augmentation."""
+    def region(self, preprocessing: Preprocessing) -> Region:
+        """Ready tensors stay whole: their dataset does its own augmentation."""
         picture, random = self.picture, np.random.default_rng(self.seed)
         if isinstance(picture, np.ndarray):
-            return to_pixels(picture, preprocessing)
-        width, height = float(picture.width), float(picture.height)
+            return Region()
+        width = height = 1.0
         if preprocessing.resize == "crop":
-            aspect = preprocessing.input_size[1] / preprocessing.input_size[0]
-            width, height = min(width, height * aspect), min(height, width / aspect)
+            aspect = preprocessing.input_size[1] / preprocessing.input_size[0] * picture.height / picture.width
+            width, height = min(1, aspect), min(1, 1 / aspect)
         scale, skew = math.sqrt(random.uniform(self.smallest_area, 1)), math.exp(random.uniform(-0.1, 0.1))
-        width, height = min(picture.width, width * scale * skew), min(picture.height, height * scale / skew)
-        left, top = random.uniform(0, picture.width - width), random.uniform(0, picture.height - height)
-        box = (left, top, min(picture.width, left + width), min(picture.height, top + height))
-        step = -1 if self.flip and random.random() < 0.5 else 1
-        return normalize(region_pixels(picture, box, preprocessing)[..., ::step], preprocessing)
+        width, height = min(1, width * scale * skew), min(1, height * scale / skew)
+        left, top = random.uniform(0, 1 - width), random.uniform(0, 1 - height)
+        return Region(left, top, min(1, left + width), min(1, top + height), self.flip and random.random() < 0.5)
+
+    def render(self, preprocessing: Preprocessing) -> np.ndarray:
+        picture, (left, top, right, bottom, mirrored) = self.picture, self.region(preprocessing)
+        if isinstance(picture, np.ndarray):
+            return to_pixels(picture, preprocessing)
+        box = (left * picture.width, top * picture.height, right * picture.width, bottom * picture.height)
+        return normalize(region_pixels(picture, box, preprocessing)[..., :: -1 if mirrored else 1], preprocessing)

@@ -1,24 +1,25 @@
-"""An entity's IR, run on raw images with nothing but what the IR itself carries."""
+"""An IR, run on raw images with nothing but what it carries itself."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+import openvino as ov
 
-from otx_opt.data.images import normalize, open_picture, to_pixels
-from otx_opt.deploy.ir import Description, entity_model
+from otx_opt.data.images import Picture, normalize, to_pixels
+from otx_opt.deploy.ir import Description
 from otx_opt.deploy.runtime import CompiledModel
-from otx_opt.entities.model import ModelEntity
+from otx_opt.problem import Outputs, Problem
 
 
 class DeployedModel:
-    def __init__(self, entity: ModelEntity) -> None:
-        graph = entity_model(entity)
+    def __init__(self, graph: ov.Model, problem: type[Problem]) -> None:
         self.description = Description.read(graph)
-        self.output_shape = tuple(graph.output(0).shape)
-        self._model = CompiledModel(graph)
+        self._model, self._problem = CompiledModel(graph), problem
 
-    def run(self, media: Iterable[Any]) -> np.ndarray:
+    def outputs(self, picture: Picture) -> Outputs:
         preprocessing = self.description.preprocessing
-        pixels = (to_pixels(open_picture(each), preprocessing) for each in media)
-        return self._model.run(normalize(each, preprocessing)[None] for each in pixels)
+        return self._model.outputs(normalize(to_pixels(picture, preprocessing), preprocessing)[None])
+
+    def predict(self, picture: Picture) -> dict[str, Any]:
+        size = (picture.shape[2], picture.shape[1]) if isinstance(picture, np.ndarray) else picture.size
+        return self._problem.decode(self.outputs(picture), self.description, size)

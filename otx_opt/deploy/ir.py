@@ -2,7 +2,8 @@
 
 import json
 import re
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
@@ -16,6 +17,7 @@ from otx_opt.errors import InputError, first_line
 IR_FILES = ("openvino.xml", "openvino.bin")
 CORE = ov.Core()
 _OWN_KEY = ["otx_opt", "description"]
+_RAW = "otx_opt_raw_outputs"
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,8 @@ class Description:
     task: str
     label_schema: LabelSchemaEntity
     preprocessing: Preprocessing
+    settings: dict[str, float] = field(default_factory=dict)
+    """What `Problem.tune` chose for this model."""
 
     def write(self, model: ov.Model, task_info: dict[str, str]) -> None:
         preprocessing, names = self.preprocessing, self.label_schema.names
@@ -47,7 +51,9 @@ class Description:
             "format_version": 1,
             "task": self.task,
             "labels": [[label.name, label.description] for label in self.label_schema.labels],
+            "multi_label": self.label_schema.multi_label,
             "preprocessing": preprocessing.model_dump(),
+            "settings": self.settings,
         }
         model.set_rt_info(json.dumps(exact), _OWN_KEY)
 
@@ -59,7 +65,36 @@ class Description:
     def read(cls, model: ov.Model) -> Self:
         exact = json.loads(model.get_rt_info(_OWN_KEY).astype(str))
         labels = LabelSchemaEntity([LabelEntity(*label) for label in exact["labels"]])
-        return cls(exact["task"], labels, Preprocessing.parse(exact["preprocessing"]))
+        labels.multi_label = exact.get("multi_label", False)
+        return cls(exact["task"], labels, Preprocessing.parse(exact["preprocessing"]), exact.get("settings", {}))
+
+
+def finished(graph: ov.Model, finish: Callable[[ov.Output], list[ov.Output]], names: Sequence[str]) -> ov.Model:
+    """A copy of a graph of raw outputs, with the task's last steps appended."""
+    graph = graph.clone()
+    raw = graph.output(0).node.input_value(0)
+    # An IR that we wrote may come back as an input, with the mark of its own raw outputs further in.
+    for output in _marked_raw(graph):
+        output.tensor.set_names(set())
+    outputs = finish(raw)
+    raw.tensor.set_names({_RAW})
+    for output, name in zip(outputs, names, strict=True):
+        output.tensor.set_names({name})
+    graph.get_parameters()[0].set_layout(ov.Layout("NCHW"))
+    model = ov.Model(outputs, graph.get_parameters(), graph.friendly_name)
+    for output, name in zip(model.outputs, names, strict=True):
+        output.tensor.set_names({name})
+    return model
+
+
+def unfinished(graph: ov.Model) -> ov.Model:
+    """The part of a shipped graph that gives the raw outputs."""
+    raw = _marked_raw(graph)
+    return ov.Model(raw, graph.get_parameters(), graph.friendly_name).clone() if raw else graph
+
+
+def _marked_raw(graph: ov.Model) -> list[ov.Output]:
+    return [output for node in graph.get_ops() for output in node.outputs() if _RAW in output.names]
 
 
 def read_model(path: Path) -> ov.Model:
@@ -78,8 +113,6 @@ def entity_model(entity: ModelEntity, folder: str = "") -> ov.Model:
     return CORE.read_model(xml, weights)
 
 
-def save_model(model: ov.Model, folder: Path) -> int:
-    """Returns the size of the files."""
+def save_model(model: ov.Model, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     ov.save_model(model, folder / IR_FILES[0], compress_to_fp16=False)
-    return sum((folder / name).stat().st_size for name in IR_FILES)

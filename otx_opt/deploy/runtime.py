@@ -22,7 +22,10 @@ class CompiledModel:
         self.request = self.compiled.create_infer_request()
 
     def __call__(self, batch: np.ndarray) -> np.ndarray:
-        return self.request.infer([batch], share_inputs=True)[0]
+        return self.outputs(batch)[0]
+
+    def outputs(self, batch: np.ndarray) -> tuple[np.ndarray, ...]:
+        return self.request.infer([batch], share_inputs=True).to_tuple()
 
     def run(self, batches: Iterable[np.ndarray]) -> np.ndarray:
         return np.concatenate([self(batch) for batch in batches])

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from otx_opt.entities.labels import LabelSchemaEntity
 
@@ -43,6 +43,16 @@ class DatasetItemEntity:
     subset: Subset = Subset.NONE
 
 
+class Region(NamedTuple):
+    """A part of an image, in shares of its width and height."""
+
+    left: float = 0
+    top: float = 0
+    right: float = 1
+    bottom: float = 1
+    mirrored: bool = False
+
+
 @dataclass
 class DatasetEntity:
     items: list[DatasetItemEntity]
@@ -51,6 +61,8 @@ class DatasetEntity:
     """True if targets already count the model's outputs. Otherwise classes are matched to them by name."""
     labels_are_partial: bool = False
     """True if the model may have more classes than the data names. An unknown name is empty."""
+    class_ids: list[int] | None = None
+    """The data's own numbers for its classes, where it has some. A model may count by these."""
     folder: Path | None = None
     labels_file: Path | None = None
     notes: list[str] = field(default_factory=list)

@@ -73,6 +73,10 @@ class JobParameters(Options):
     """A preset by name, in place of the one that nncf_optimization selects."""
     time_limit: Duration | None = None
     """Seconds, or text such as 15m. Optimizing stops after 30 minutes by default; training has no limit."""
+    metric: str | None = None
+    """The metric that the budget is for. The default is the task's own."""
+    budgets: dict[str, Annotated[float, Field(ge=0, le=100, strict=True)]] = Field(default_factory=dict)
+    """Further budgets in points, by metric. `worst_class` bounds the drop of every single class."""
     objective: Literal["latency", "throughput"] = "latency"
     """Time one image at a time, or a stream of them on all cores."""
     latency_target_ms: float | None = Field(None, gt=0)
@@ -87,6 +91,8 @@ class Hyperparameters(Options):
     learning_parameters: LearningParameters = Field(default_factory=LearningParameters)
     preprocessing: PreprocessingOverrides = Field(default_factory=PreprocessingOverrides)
     job: JobParameters = Field(default_factory=JobParameters)
+    task_options: dict[str, Any] = Field(default_factory=dict)
+    """Options that only this task has."""
     recipe: dict[str, Any] = Field(default_factory=dict)
     """Changes to the preset's stages or, if it has a `name`, a whole recipe to run in its place."""
 

@@ -12,6 +12,7 @@ from typing import Self
 from otx_opt.errors import InputError
 
 _COLOR_KEYS = ("red", "green", "blue")
+_PLACEHOLDERS = {"n/a", "background", "void", "unlabelled", "unlabeled", "ignore", "ignored"}
 
 
 def label_key(name: str) -> str:
@@ -25,6 +26,11 @@ class LabelEntity:
     description: str = ""
     color: tuple[int, ...] = field(default=(), compare=False)
 
+    @property
+    def is_placeholder(self) -> bool:
+        """Whether it only fills a place among a model's outputs, so that nobody expects images of it."""
+        return label_key(self.name) in _PLACEHOLDERS
+
 
 @dataclass
 class LabelSchemaEntity:
@@ -32,6 +38,8 @@ class LabelSchemaEntity:
 
     labels: list[LabelEntity]
     domain: str = "CLASSIFICATION"
+    multi_label: bool = False
+    """An image may have any number of the classes."""
 
     @classmethod
     def from_labels(cls, labels: Iterable[str | LabelEntity]) -> Self:
@@ -62,14 +70,14 @@ class LabelSchemaEntity:
             }
             for index, label in enumerate(self.labels)
         }
-        group = {
-            "_id": uuid.uuid4().hex[:24],
-            "name": "from_label_list",
-            "label_ids": list(all_labels),
-            "relation_type": "EXCLUSIVE",
-        }
+        # OTX marks multi-label classification by giving each class a group of its own.
+        members = [(label["name"], [id_]) for id_, label in all_labels.items()]
+        groups = [
+            {"_id": uuid.uuid4().hex[:24], "name": name, "label_ids": ids, "relation_type": "EXCLUSIVE"}
+            for name, ids in (members if self.multi_label else [("from_label_list", list(all_labels))])
+        ]
         tree = {"type": "tree", "directed": True, "nodes": [], "edges": []}
-        schema = {"label_tree": tree, "label_groups": [group], "all_labels": all_labels}
+        schema = {"label_tree": tree, "label_groups": groups, "all_labels": all_labels}
         return json.dumps(schema, indent=4, ensure_ascii=False)
 
     @classmethod
@@ -79,9 +87,10 @@ class LabelSchemaEntity:
             if schema["label_tree"]["type"] != "tree":
                 raise ValueError("label_tree.type must be 'tree'")
             groups = [group for group in schema["label_groups"] if group["relation_type"] == "EXCLUSIVE"]
-            if len(groups) != 1:
-                raise ValueError(f"it has {len(groups)} exclusive groups, and one is supported")
-            ids = sorted(groups[0]["label_ids"], key=lambda id_: (0, int(id_)) if id_.isdigit() else (1, id_))
+            ids = [id_ for group in groups for id_ in group["label_ids"]]
+            if len(groups) not in (1, len(ids)):
+                raise ValueError("its classes form a hierarchy. Valid: one group, or a group for each class")
+            ids.sort(key=lambda id_: (0, int(id_)) if id_.isdigit() else (1, id_))
             entries = [schema["all_labels"][id_] for id_ in ids]
             labels = [
                 LabelEntity(
@@ -92,6 +101,6 @@ class LabelSchemaEntity:
                 for entry in entries
                 if not entry.get("is_empty")
             ]
-            return cls(labels, entries[0]["domain"])
+            return cls(labels, entries[0]["domain"] if entries else "NULL", multi_label=len(groups) > 1)
         except (KeyError, IndexError, TypeError, ValueError) as error:
             raise InputError(f"Not a label schema in OTX's format: {error!r}.") from error

@@ -165,7 +165,7 @@ class ModelEntity:
                 entity._files[_checked_key(key)] = _StoredFile(path.parent / key, sha256)
             config = parse_yaml(entity.get_data("config.yaml").decode(), "config.yaml")
             entity.configuration = ModelConfiguration(
-                Hyperparameters.parse({key: config[key] for key in Hyperparameters.model_fields}),
+                Hyperparameters.parse({key: config[key] for key in Hyperparameters.model_fields.keys() & config}),
                 LabelSchemaEntity.from_json(entity.get_data("label_schema.json")),
             )
         except (KeyError, TypeError, ValueError) as error:

@@ -46,6 +46,8 @@ class PreprocessingOverrides(Options):
     """The share of the resized image that the centre crop keeps."""
     interpolation: Interpolation | None = None
     """The resampling filter."""
+    antialias: bool | None = None
+    """Smooth when shrinking, as Pillow does. OpenCV does not."""
     channel_order: Literal["rgb", "bgr"] | None = None
     """The order that the model reads."""
 
@@ -59,6 +61,9 @@ class Preprocessing(Options):
     resize: Resize = "crop"
     crop_pct: CropShare = 0.875
     interpolation: Interpolation = "bilinear"
+    antialias: bool = True
+    crop_offset: Literal["round", "floor"] = "round"
+    """Of a centre crop that falls between pixels. torchvision rounds, and mmcv does not."""
     channel_order: Literal["rgb", "bgr"] = "rgb"
     known: bool = True
     """False for a model that was only ever given ready tensors: nobody told us how they were made."""

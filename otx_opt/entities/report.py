@@ -36,6 +36,10 @@ class Candidate(Figures):
     details: dict[str, Any] = {}
     drop: float = 0
     drop_interval: Interval = (0, 0)
+    further_drops: dict[str, float] = {}
+    """By the metrics in `Report.further_budgets`."""
+    settings: dict[str, float] = {}
+    """What the task tuned for it on validation images, such as a confidence threshold."""
     distance: float = 0
     distance_error: float = 0
     implied_drop: float = 0
@@ -58,11 +62,20 @@ class ClassScore(BaseModel):
     optimized: float
 
 
+class ChangedImage(BaseModel):
+    index: int
+    """Among the validation images."""
+    name: str
+    distance: float
+
+
 class Inspection(BaseModel):
     """The parts of a report that are too long to list for every candidate."""
 
     classes: list[ClassScore] = []
     layers: list[Layer] = []
+    changed: list[ChangedImage] = []
+    """The validation images whose outputs changed most."""
 
 
 class HeldOutScore(BaseModel):
@@ -88,7 +101,9 @@ class Report(BaseModel):
     verdict: Literal["accepted", "not_met"]
     reason: str
     metric: str
+    higher_is_better: bool = True
     budget: float
+    further_budgets: dict[str, float] = {}
     objective: str
     latency_target_ms: float | None
     preset: str

@@ -22,7 +22,7 @@ class LearningRate(Modifier):
     relative: bool = False
     """Multiplies each tensor's rate by the size of its values, which differs tenfold between training recipes."""
     head_factor: float = Field(1, gt=0)
-    """Multiplies the last layer's rate. A new head has far to go in the few steps of a small dataset."""
+    """Multiplies the rate of the last layer, or of all new ones, which have far to go in a small dataset's steps."""
 
     def hooks(self) -> list[Hook]:
         from otx_opt.modifiers.training_hooks import LearningRateHook

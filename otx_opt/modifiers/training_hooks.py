@@ -9,8 +9,12 @@ from collections import defaultdict
 from typing import TYPE_CHECKING
 
 import numpy as np
+import openvino as ov
+import openvino.opset13 as ops
 import torch
 
+from otx_opt.deploy.ir import Description
+from otx_opt.deploy.runtime import CompiledModel
 from otx_opt.network.head import Head
 from otx_opt.runner.hooks import record_epoch
 from otx_opt.runner.runner import Augmentation, Batch, Hook, Runner
@@ -28,7 +32,9 @@ class LearningRateHook(Hook):
 
     def on_ready(self, runner: Runner) -> None:
         options, optimizer = self._options, runner.optimizer
-        head = set(Head(runner.job.network).layer.parameters()) if options.head_factor != 1 else set()
+        network = runner.job.network
+        new_modules = (network.untrained or [Head(network).name]) if options.head_factor != 1 else []
+        head = {parameter for name in new_modules for parameter in runner.module.get_submodule(name).parameters()}
         relative = options.relative and not runner.job.options.learning_parameters.learning_rate
         by_factor = defaultdict(list)
         for parameter in optimizer.param_groups.pop()["params"]:
@@ -56,6 +62,7 @@ class DistilHook(Hook):
     def on_start(self, runner: Runner) -> None:
         # A mirrored image may have another label, but the teacher's answer for it is always right.
         flip = runner.augmentation.flip or self._options.hardness == 1
+        runner.uses_labels = self._options.hardness < 1
         runner.augmentation = Augmentation(self._options.smallest_crop, flip, self._options.crops_per_image)
 
     def on_ready(self, runner: Runner) -> None:
@@ -69,7 +76,8 @@ class DistilHook(Hook):
         self._watcher.remove()
         job, options = runner.job, self._options
         answers = job.teacher.answers(batch.views)
-        distilled = job.problem.distillation_loss(outputs, torch.from_numpy(answers.outputs), options.temperature)
+        teacher = torch.from_numpy(answers.outputs)
+        distilled = job.problem.distillation_loss(job.network, outputs, teacher, options.temperature)
         if options.features and answers.features.size and job.teacher.shares_features:
             wanted = torch.from_numpy(answers.features[:, job.network.features or slice(None)])
             error = (self._head.inputs.flatten(1) - wanted).square().mean() / wanted.var(0).mean().clamp_min(1e-12)
@@ -81,10 +89,15 @@ class KeepBestHook(Hook):
     def on_epoch_end(self, runner: Runner) -> None:
         job, items = runner.job, runner.job.splits.validation
         inputs = job.control.track("Validating", job.loader.inputs(items, job.network.preprocessing), len(items))
-        outputs = np.concatenate([job.network.run(batch) for batch in inputs])
-        score = job.problem.metric.score(outputs, [item.target for item in items])
-        logger.info("Epoch %d: %s %.2f", runner.epoch, job.problem.metric.name, score)
-        if record_epoch(runner, score):
+        # PyTorch gives the raw outputs, which spares an export each epoch. Only the task's last steps are exported.
+        raw = ops.parameter(job.network.output_shape(), np.float32)
+        last_steps = CompiledModel(ov.Model(job.problem.finish(job.network, ops.convert(raw, "f32").output(0)), [raw]))
+        targets, metric = [item.target for item in items], job.gate.scoring.metric
+        description = Description(job.problem.name, job.label_schema, job.network.preprocessing)
+        outputs = (last_steps.outputs(np.ascontiguousarray(job.network.run(batch))) for batch in inputs)
+        score = metric.score(job.problem.summarize(outputs, targets, description), targets)
+        logger.info("Epoch %d: %s %.2f", runner.epoch, metric.name, score)
+        if record_epoch(runner, -metric.drop(0, score)):
             runner.memory["best_weights"] = copy.deepcopy(runner.module.state_dict())
 
     def on_end(self, runner: Runner) -> None:

@@ -13,19 +13,12 @@ class Head:
     """`inputs` and `outputs` are those of the model's latest call."""
 
     def __init__(self, network: Network) -> None:
-        module = network.torch_module
-        names: dict[nn.Module, str] = {
-            layer: name for name, layer in module.named_modules() if isinstance(layer, nn.Conv2d | nn.Linear)
-        }
-        watchers = [layer.register_forward_hook(self.record) for layer in names]
+        self.name, self.layer, (self.inputs, *_), _, self.outputs = network.calls()[-1]
         final = torch.from_numpy(network.run(network.example_input().numpy()))
-        for watcher in watchers:
-            watcher.remove()
-        self.name = names[self.layer]
         self.gives_outputs = torch.equal(final.flatten(), self.outputs.flatten())
 
     def record(self, layer: nn.Module, inputs: tuple[Tensor, ...], outputs: Tensor) -> None:
-        self.layer, self.inputs, self.outputs = layer, inputs[0], outputs
+        self.inputs, self.outputs = inputs[0], outputs
 
 
 @contextmanager

@@ -1,19 +1,30 @@
 """The float model that a job works on."""
 
 import copy
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import openvino as ov
 import torch
 from torch import nn
 
+from otx_opt.data.loader import View
 from otx_opt.entities.labels import LabelSchemaEntity
 from otx_opt.entities.preprocessing import Preprocessing
 from otx_opt.errors import InputError, first_line
 from otx_opt.network.edits import Edits
 from otx_opt.network.export import convert
+
+
+class Call(NamedTuple):
+    name: str
+    layer: nn.Module
+    inputs: tuple[Any, ...]
+    options: dict[str, Any]
+    outputs: Any
 
 
 @dataclass
@@ -24,11 +35,15 @@ class Network:
     architecture: dict[str, Any] = field(default_factory=dict)
     """Plain data from which the task rebuilds the module."""
     label_schema: LabelSchemaEntity | None = None
-    """The classes that the model's own config names."""
+    """The classes that the model's own config names and, once a job has begun, the job's."""
     graph: ov.Model | None = None
     """The exported model; `export` fills it for a module."""
     has_own_preprocessing: bool = True
     """False if `preprocessing` is only a default."""
+    shorter_side: tuple[int, int] | None = None
+    """For a model that takes any aspect ratio: the least and most for that side. The images then set the size."""
+    untrained: list[str] = field(default_factory=list)
+    """The modules that start from random values, if those are more than the last layer."""
     notes: list[str] = field(default_factory=list)
     edits: Edits = field(default_factory=Edits)
     methods: list[str] = field(default_factory=list)
@@ -59,6 +74,9 @@ class Network:
         shape = (batch_size, *self.preprocessing.input_shape[1:])
         return torch.randn(shape, generator=torch.Generator().manual_seed(0))
 
+    def render(self, views: Sequence[View]) -> torch.Tensor:
+        return torch.from_numpy(np.stack([view.render(self.preprocessing) for view in views]))
+
     def output_shape(self) -> tuple[int, ...]:
         if self.module is None:
             return tuple(self.export().output(0).shape)
@@ -83,18 +101,23 @@ class Network:
         except RuntimeError:
             self.torch_module.to(memory_format=torch.contiguous_format)
 
+    def calls(self, kinds: Any = nn.Conv2d | nn.Linear) -> list[Call]:
+        """Runs one image, and returns each call of such a module in the order that they end."""
+        found: list[Call] = []
+        with ExitStack() as watchers:
+            for name, layer in self.torch_module.named_modules():
+                if isinstance(layer, kinds):
+                    watchers.enter_context(
+                        layer.register_forward_hook(
+                            lambda *call, name=name: found.append(Call(name, *call)), with_kwargs=True
+                        )
+                    )
+            self.output_shape()
+        return found
+
     def activation_bytes(self) -> int:
         """About what a backward pass keeps of one image."""
-        sizes = [self.example_input().nbytes]
-        watchers = [
-            layer.register_forward_hook(lambda _, inputs, outputs: sizes.append(inputs[0].nbytes + outputs.nbytes))
-            for layer in self.torch_module.modules()
-            if isinstance(layer, nn.Conv2d | nn.Linear)
-        ]
-        self.output_shape()
-        for watcher in watchers:
-            watcher.remove()
-        return sum(sizes)
+        return self.example_input().nbytes + sum(call.inputs[0].nbytes + call.outputs.nbytes for call in self.calls())
 
     def export(self) -> ov.Model:
         """The model for one image at a time. Callers that change it take a clone."""

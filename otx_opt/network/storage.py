@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from otx_opt.deploy.ir import Description, entity_model
+from otx_opt.deploy.ir import Description, entity_model, unfinished
 from otx_opt.entities.model import ModelEntity, OptimizationMethod
 from otx_opt.errors import InputError
 from otx_opt.network.edits import Edits
@@ -69,5 +69,5 @@ def restore_network(entity: ModelEntity, problem: Problem, own_model: str | nn.M
         network.module = restore_module(state, problem, own_model, quantizers=False)
         network.architecture, network.edits = state["architecture"], Edits(**state["edits"])
     else:
-        network.graph = entity_model(entity, BASELINE_FOLDER)
+        network.graph = unfinished(entity_model(entity, BASELINE_FOLDER))
     return network

@@ -1,8 +1,10 @@
 """Reading users' weight files, without running anything in them, and fitting them to a module."""
 
 import pickle
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -11,7 +13,24 @@ from torch import nn
 from otx_opt.errors import InputError, first_line, some_of
 
 State = dict[str, torch.Tensor]
+_MMENGINE_LOG = "mmengine.logging.history_buffer.HistoryBuffer"
 _NESTING_KEYS = ("state_dict", "model_state_dict", "model", "net", "model_state", "weights")
+
+
+class _Skipped:
+    """Is built in place of an object that we have no use for, and does nothing with what it is given."""
+
+    def __init__(self, *_: object) -> None:
+        pass
+
+    def __setstate__(self, _: object) -> None:
+        pass
+
+
+def _stand_ins(path: Path) -> list[Any]:
+    """mmengine saves its training logs beside the weights, as objects."""
+    named = torch.serialization.get_unsafe_globals_in_checkpoint(path) if zipfile.is_zipfile(path) else []
+    return [(_Skipped, name) for name in named] if _MMENGINE_LOG in named else []
 
 
 def read_weights(path: Path) -> State:
@@ -22,7 +41,8 @@ def read_weights(path: Path) -> State:
         if path.suffix.lower() == ".safetensors":
             content = safetensors.torch.load_file(path)
         else:
-            content = torch.load(path, map_location="cpu", weights_only=True)
+            with torch.serialization.safe_globals(_stand_ins(path)):
+                content = torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         raise InputError(
             f"{path} is not a plain checkpoint: it is damaged, or holds Python objects, which could run code "

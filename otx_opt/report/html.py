@@ -1,5 +1,6 @@
 """report.html: one page that loads nothing."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -35,16 +36,33 @@ class Axis:
         return [round(float(tick), 6) for tick in np.arange(np.ceil(self.low / step) * step, self.high, step)]
 
 
-def render_html(report: Report) -> str:
+@dataclass
+class Shown:
+    caption: str
+    picture: str | None
+    """As a `data:` address."""
+
+
+@dataclass
+class Comparison:
+    name: str
+    before: Shown
+    after: Shown
+
+
+def render_html(report: Report, changed: Sequence[Comparison] = ()) -> str:
+    better = 1 if report.higher_is_better else -1
     points = [report.baseline, *report.candidates]
-    floor = report.baseline.score - report.budget
-    scores = [point.score for point in points] + ([floor] if floor > 0 else [])
+    floor = report.baseline.score - better * report.budget
+    scores = [point.score for point in points] + ([floor] if 0 < floor < 100 else [])
     margin = max(0.1 * (max(scores) - min(scores)), 0.3)
     return _TEMPLATES.get_template("report.html").render(
         report=report,
         floor=floor,
+        better=better,
+        changed=changed,
         x=Axis(0, 1.12 * max(point.latency_ms for point in points), 56, 744),
         y=Axis(min(scores) - margin, max(scores) + margin, 296, 12),
         front=sorted((each for each in report.candidates if each.on_front), key=lambda each: each.latency_ms),
-        classes=sorted(report.inspection.classes, key=lambda each: each.optimized - each.baseline),
+        classes=sorted(report.inspection.classes, key=lambda each: better * (each.optimized - each.baseline)),
     )

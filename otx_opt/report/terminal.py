@@ -17,9 +17,11 @@ def summary(report: Report) -> Group:
     table = Table("", "Original", "Optimized" if accepted else "Nearest", "Change")
     for column in table.columns[1:]:
         column.justify = "right"
-    low, high = report.drop_interval
-    change = f"{after.score - before.score:+.2f} ({-high:+.2f} to {-low:+.2f})"
+    low, high = sorted(-each if report.higher_is_better else each for each in report.drop_interval)
+    change = f"{after.score - before.score:+.2f} ({low:+.2f} to {high:+.2f})"
     table.add_row(report.metric, f"{before.score:.2f}", f"{after.score:.2f}", change)
+    for name, drop in report.lineage()[-1].further_drops.items():
+        table.add_row(Text(f"drop in {name}"), "", "", f"{drop:.2f} of {report.further_budgets[name]:g}")
     if test := report.test:
         name = f"test {report.metric}" + (" (repeat)" if test.repeat else "")
         table.add_row(name, f"{test.baseline:.2f}", f"{test.optimized:.2f}", f"{test.optimized - test.baseline:+.2f}")

@@ -67,6 +67,7 @@ class Runner:
         """For judging the result within the job's time limit."""
         self._seconds_allowed = math.inf
         self.frozen_batch_norm = False
+        self.uses_labels = True
         self.should_stop = False
         self.step = 0
         self.seconds_used = 0.0
@@ -105,16 +106,15 @@ class Runner:
 
     def batches(self, epoch: int, first_step: int = 0) -> Iterator[Batch]:
         """An epoch's batches depend on nothing but the seed and the epoch, so a resumed run sees the same."""
-        items, seed, augmentation = self.job.splits.train, self.job.options.job.seed, self.augmentation
-        order = np.random.default_rng([seed, epoch]).permutation(len(items)).tolist()
-        crops = epoch % augmentation.rounds if augmentation.rounds else epoch
+        job, augmentation = self.job, self.augmentation
+        order = np.random.default_rng([job.options.job.seed, epoch]).permutation(len(job.splits.train)).tolist()
+        round_ = epoch % augmentation.rounds if augmentation.rounds else epoch
         for step in range(first_step, self.steps_per_epoch):
             views = [
-                View(items[index], (seed, crops, index), augmentation.smallest_area, augmentation.flip)
+                job.view(index, round_, augmentation.smallest_area, flip=augmentation.flip)
                 for index in order[step * self.batch_size : (step + 1) * self.batch_size]
             ]
-            images = torch.from_numpy(np.stack([view.render(self.job.network.preprocessing) for view in views]))
-            yield Batch(images, views)
+            yield Batch(job.network.render(views), views)
 
     def _train_epoch(self) -> None:
         self.module.train()
@@ -143,7 +143,7 @@ class Runner:
         # Half precision stays off even inside a caller's autocast: its rounding would swamp the quantizers'.
         with torch.autocast("cpu", enabled=False):
             outputs = self.module(batch.images)
-            loss = self.job.problem.loss(outputs, [view.item.target for view in batch.views])
+            loss = self._label_loss(batch, outputs) if self.uses_labels else outputs.new_zeros(())
             for hook in self.hooks:
                 loss = hook.loss(self, batch, outputs, loss)
         if not torch.isfinite(loss):
@@ -155,3 +155,8 @@ class Runner:
         loss.backward()
         self.optimizer.step()
         self.step += 1
+
+    def _label_loss(self, batch: Batch, outputs: torch.Tensor) -> torch.Tensor:
+        problem, network = self.job.problem, self.job.network
+        targets = [problem.target_in(view.item.target, view.region(network.preprocessing)) for view in batch.views]
+        return problem.loss(network, outputs, targets)

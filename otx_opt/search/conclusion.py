@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 from otx_opt.deploy.runtime import describe_machine
 from otx_opt.entities.report import Candidate, DataSummary, HeldOutScore, Inspection, Report, figures_of
+from otx_opt.search.gate import CHANGED_IMAGES
 from otx_opt.search.job import Job
 from otx_opt.search.standings import Goal
 
@@ -17,7 +18,8 @@ def seconds_to_conclude(job: Job) -> float:
     per_image = baseline.latency_ms / 1000
     timing = max(_timing_seconds(job), 25 * per_image)
     compiling_and_writing = timing + 1 + baseline.size_bytes / 25e6
-    return timing + compiling_and_writing + 2 * len(job.splits.test) * (per_image + 0.005)
+    images = len(job.splits.test) + CHANGED_IMAGES
+    return timing + compiling_and_writing + 2 * images * (per_image + 0.005)
 
 
 def conclude(job: Job, preset: str, *, out_of_time: bool, scored_test_sets: Collection[str]) -> Report:
@@ -50,8 +52,10 @@ def conclude(job: Job, preset: str, *, out_of_time: bool, scored_test_sets: Coll
     return Report(
         verdict="accepted" if accepted else "not_met",
         reason=reason,
-        metric=job.problem.metric.name,
+        metric=job.gate.scoring.metric.name,
+        higher_is_better=job.gate.scoring.metric.higher_is_better,
         budget=goal.budget,
+        further_budgets=dict(goal.further_budgets),
         objective=goal.objective,
         latency_target_ms=goal.latency_target_ms,
         preset=preset,
@@ -76,7 +80,8 @@ def conclude(job: Job, preset: str, *, out_of_time: bool, scored_test_sets: Coll
 
 def classes_without_images(job: Job) -> int:
     targets = [item.target for item in job.splits.validation]
-    return len(job.label_schema.labels) - len(job.problem.metric.class_scores(job.gate.baseline_outputs, targets))
+    scored = job.gate.scoring.metric.class_scores(job.gate.baseline_outputs, targets)
+    return sum(index not in scored and not label.is_placeholder for index, label in enumerate(job.label_schema.labels))
 
 
 def accepted_reason(chosen: Candidate, goal: Goal) -> str:
@@ -103,7 +108,7 @@ def _choose(job: Job, seconds: float) -> Candidate | None:
     retimed: set[str] = set()
     while (leaders := standings.qualifying()[:_FINALISTS]) and leaders[0].name not in retimed:
         job.control.step("Timing the finalists")
-        baseline, *timings = gate.time([gate.graph_of(each.name) for each in leaders], seconds)
+        baseline, *timings = gate.time([gate.shipped(each.name) for each in leaders], seconds)
         gate.baseline.latency_ms = baseline.latency_ms
         for candidate, timing in zip(leaders, timings, strict=True):
             candidate.speedup, candidate.speedup_interval = timing.speedup, timing.speedup_interval
@@ -114,9 +119,9 @@ def _choose(job: Job, seconds: float) -> Candidate | None:
 
 
 def _score_test_split(job: Job, chosen: Candidate, scored_test_sets: Collection[str]) -> HeldOutScore:
-    before, after, interval = job.gate.compare_on(chosen.name, job.splits.test)
+    before, after, drop, interval = job.gate.compare_on(chosen.name, job.splits.test)
     repeat = job.splits.test_fingerprint in scored_test_sets
-    return HeldOutScore(baseline=before, optimized=after, drop=before - after, drop_interval=interval, repeat=repeat)
+    return HeldOutScore(baseline=before, optimized=after, drop=drop, drop_interval=interval, repeat=repeat)
 
 
 def _miss_reason(nearest: Candidate | None, goal: Goal) -> str:
@@ -126,7 +131,7 @@ def _miss_reason(nearest: Candidate | None, goal: Goal) -> str:
         return (
             f"No faster model keeps the budget of {goal.budget:g} points. The nearest, {nearest.name}, is "
             f"{nearest.speedup:.2f}x faster with a drop of {nearest.drop:.2f} measured and "
-            f"{nearest.expected_drop:.2f} expected on unseen images."
+            f"{nearest.expected_drop:.2f} expected on unseen images.{goal.further_misses(nearest)}"
         )
     wanted = f"meets {goal.latency_target_ms:g} ms" if goal.latency_target_ms else "is measurably faster"
     return (

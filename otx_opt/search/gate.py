@@ -3,7 +3,8 @@
 import logging
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,25 +13,28 @@ import openvino as ov
 import torch
 
 from otx_opt.data.loader import ImageLoader
-from otx_opt.deploy.ir import IR_FILES, Description, read_model, save_model
+from otx_opt.deploy.ir import IR_FILES, Description, finished, read_model, save_model, unfinished
 from otx_opt.deploy.runtime import CompiledModel
 from otx_opt.deploy.timing import Timing, time_interleaved
 from otx_opt.entities.dataset import DatasetItemEntity
+from otx_opt.entities.hyperparameters import Hyperparameters
 from otx_opt.entities.labels import LabelSchemaEntity
 from otx_opt.entities.preprocessing import Preprocessing
-from otx_opt.entities.report import Candidate, ClassScore, Figures, Inspection, Interval
+from otx_opt.entities.report import Candidate, ChangedImage, Figures, Inspection, Interval
 from otx_opt.files import atomic_path
+from otx_opt.metric import Deviation
 from otx_opt.network.network import Network
 from otx_opt.network.storage import network_state
 from otx_opt.problem import Problem
 from otx_opt.search.control import Control
-from otx_opt.search.estimate import Z_95
+from otx_opt.search.scoring import Scoring
 from otx_opt.search.standings import Goal, Standings
 from otx_opt.search.workspace import Workspace
 
 logger = logging.getLogger("otx_opt")
 BASELINE = "baseline"
 _TIMING_SECONDS = 1.0
+CHANGED_IMAGES = 6
 
 
 @dataclass
@@ -51,7 +55,7 @@ class Gate:
         problem: Problem,
         label_schema: LabelSchemaEntity,
         validation: Sequence[DatasetItemEntity],
-        goal: Goal,
+        options: Hyperparameters,
         loader: ImageLoader,
         workspace: Workspace,
         control: Control,
@@ -63,24 +67,30 @@ class Gate:
         self._loader = loader
         self._workspace = workspace
         self._control = control
+        self.scoring = Scoring(problem, label_schema, options.job)
+        goal = Goal(options.budget, options.job.objective, options.job.latency_target_ms, options.job.budgets)
         stored = workspace.folder.glob("candidates/[!.]*/candidate.json")
         self.standings = Standings(goal, [Candidate.model_validate_json(path.read_bytes()) for path in stored])
         self.judging_seconds: float = workspace.read("judging-seconds") or 0
         """How long the last candidate took to score and time."""
 
+    def finished(self, graph: ov.Model, network: Network) -> ov.Model:
+        return finished(graph, partial(self._problem.finish, network), self._problem.output_names)
+
     def set_baseline(self, graph: ov.Model, preprocessing: Preprocessing) -> None:
+        """`graph` is a finished one."""
         folder = self._workspace.candidate_folder(BASELINE)
         if not folder.exists():
             with atomic_path(folder) as staging:
-                self._save(graph, preprocessing, staging)
-                np.save(staging / "outputs.npy", self._outputs(staging, self._validation, "Scoring the original"))
+                outputs, _ = self._ship(graph, preprocessing, staging, "Scoring the original")
+                np.save(staging / "outputs.npy", outputs)
         self.baseline_preprocessing = preprocessing
         self.baseline_outputs: np.ndarray = np.load(folder / "outputs.npy")
-        self._problem.metric.check_baseline(self.baseline_outputs, self._targets, self._label_schema.names)
+        self.scoring.metric.check_baseline(self.baseline_outputs, self._targets, self._label_schema.names)
         self.baseline = Figures(
-            score=self._problem.metric.score(self.baseline_outputs, self._targets),
+            score=self.scoring.metric.score(self.baseline_outputs, self._targets),
             latency_ms=self._workspace.remember("baseline-latency", lambda: self.time([], 0.5)[0].latency_ms),
-            size_bytes=sum((folder / name).stat().st_size for name in IR_FILES),
+            size_bytes=_size(folder),
         )
 
     def judge(self, name: str, propose: Callable[[], Proposal]) -> Candidate:
@@ -102,41 +112,42 @@ class Gate:
             )
         return self.standings[name]
 
-    def graph_of(self, name: str) -> ov.Model:
+    def shipped(self, name: str) -> ov.Model:
         return read_model(self._workspace.candidate_folder(name) / IR_FILES[0])
 
+    def graph_of(self, name: str) -> ov.Model:
+        """A candidate as it was proposed, without the task's last steps."""
+        return unfinished(self.shipped(name))
+
     def time(self, graphs: Sequence[ov.Model], seconds: float) -> list[Timing]:
-        """Times graphs interleaved with the baseline, whose timing comes first."""
-        return time_interleaved([self.graph_of(BASELINE), *graphs], seconds, self.standings.goal.objective)
+        """Times finished graphs interleaved with the baseline, whose timing comes first."""
+        return time_interleaved([self.shipped(BASELINE), *graphs], seconds, self.standings.goal.objective)
 
-    def compare_on(self, name: str, items: Sequence[DatasetItemEntity]) -> tuple[float, float, Interval]:
-        """The baseline's score, a candidate's, and the interval of the drop, on other images."""
+    def compare_on(self, name: str, items: Sequence[DatasetItemEntity]) -> tuple[float, float, float, Interval]:
+        """The baseline's score, a candidate's, the drop and its interval, on other images."""
         original, outputs = (
-            self._outputs(self._workspace.candidate_folder(each), items, "Scoring the test split")
-            for each in (BASELINE, name)
+            self._outputs(self.shipped(each), items, "Scoring the test split") for each in (BASELINE, name)
         )
-        return self._compare(original, outputs, [item.target for item in items])
-
-    def _compare(
-        self, original: np.ndarray, outputs: np.ndarray, targets: Sequence[Any]
-    ) -> tuple[float, float, Interval]:
-        metric = self._problem.metric
-        before, after = metric.score(original, targets), metric.score(outputs, targets)
-        margin = Z_95 * metric.drop_error(original, outputs, targets)
-        return before, after, (before - after - margin, before - after + margin)
+        return self.scoring.compare(original, outputs, [item.target for item in items])
 
     def _measure(self, name: str, proposal: Proposal, folder: Path) -> Candidate:
-        metric, network = self._problem.metric, proposal.network
-        size = self._save(proposal.graph, network.preprocessing, folder)
-        outputs = self._outputs(folder, self._validation, f"Scoring {name}")
-        before, after, interval = self._compare(self.baseline_outputs, outputs, self._targets)
-        deviation = metric.deviation(self.baseline_outputs, outputs, self._targets)
+        network = proposal.network
+        outputs, settings = self._ship(
+            self.finished(proposal.graph, network), network.preprocessing, folder, f"Scoring {name}"
+        )
+        compared = (self.baseline_outputs, outputs, self._targets)
+        _, score, drop, interval = self.scoring.compare(*compared)
+        deviation = self.scoring.metric.deviation(*compared)
 
         self._control.step(f"Timing {name}")
         graph = read_model(folder / IR_FILES[0])
         twin = self.standings[proposal.parent] if proposal.same_structure and proposal.parent else None
         timing = twin or self.time([graph], _TIMING_SECONDS)[1]
-        inspection = Inspection(classes=self._class_scores(outputs), layers=CompiledModel(graph).layers())
+        inspection = Inspection(
+            classes=self.scoring.classes(*compared),
+            layers=CompiledModel(graph).layers(),
+            changed=self._changed(deviation),
+        )
         (folder / "inspection.json").write_bytes(inspection.model_dump_json().encode())
         quantized = any(layer.precision == "INT8" for layer in inspection.layers)
         return Candidate(
@@ -148,30 +159,44 @@ class Gate:
             input_size=network.preprocessing.input_size,
             weights=network.revision,
             details=proposal.details,
-            score=after,
-            drop=round(before - after, 9),
+            score=score,
+            drop=drop,
             drop_interval=interval,
+            further_drops=self.scoring.further_drops(*compared),
+            settings=settings,
             distance=deviation.distance,
             distance_error=deviation.distance_error,
-            implied_drop=deviation.implied_drop,
+            implied_drop=deviation.distance if deviation.implied_drop is None else deviation.implied_drop,
             latency_ms=self.baseline.latency_ms / timing.speedup,
             speedup=timing.speedup,
             speedup_interval=timing.speedup_interval,
-            size_bytes=size,
+            size_bytes=_size(folder),
             seconds=self._control.elapsed,
         )
 
-    def _class_scores(self, outputs: np.ndarray) -> list[ClassScore]:
-        before = self._problem.metric.class_scores(self.baseline_outputs, self._targets)
-        after = self._problem.metric.class_scores(outputs, self._targets)
-        names = self._label_schema.names
-        return [
-            ClassScore(name=names[index], images=images, baseline=score, optimized=after[index][1])
-            for index, (images, score) in before.items()
-        ]
+    def _changed(self, deviation: Deviation) -> list[ChangedImage]:
+        def name(index: int) -> str:
+            media = self._validation[index].media
+            return f"{media.parent.name}/{media.name}" if isinstance(media, Path) else f"image {index}"
 
-    def _save(self, graph: ov.Model, preprocessing: Preprocessing, folder: Path) -> int:
-        return save_model(describe(graph, self._problem, self._label_schema, preprocessing), folder)
+        most = np.argsort(-deviation.by_image)[:CHANGED_IMAGES].tolist()
+        return [ChangedImage(index=index, name=name(index), distance=deviation.by_image[index]) for index in most]
+
+    def _ship(
+        self, graph: ov.Model, preprocessing: Preprocessing, folder: Path, step: str
+    ) -> tuple[np.ndarray, dict[str, float]]:
+        """Saves a graph with all that deploying it takes. Returns the saved file's outputs, and its settings."""
+
+        def save(description: Description) -> None:
+            description.write(graph, self._problem.model_info(description))
+            save_model(graph, folder)
+
+        description = Description(self._problem.name, self._label_schema, preprocessing)
+        save(description)
+        outputs = self._outputs(read_model(folder / IR_FILES[0]), self._validation, step)
+        if settings := self._problem.tune(outputs, self._targets):
+            save(replace(description, settings=settings))
+        return outputs, settings
 
     def _save_weights(self, network: Network) -> None:
         file = self._workspace.weights_file(network.revision)
@@ -179,17 +204,12 @@ class Gate:
             with atomic_path(file) as staging:
                 torch.save(network_state(network), staging)
 
-    def _outputs(self, folder: Path, items: Sequence[DatasetItemEntity], step: str) -> np.ndarray:
-        graph = read_model(folder / IR_FILES[0])
-        inputs = self._loader.inputs(items, Description.read(graph).preprocessing)
-        return CompiledModel(graph).run(self._control.track(step, inputs, len(items)))
+    def _outputs(self, graph: ov.Model, items: Sequence[DatasetItemEntity], step: str) -> np.ndarray:
+        description = Description.read(graph)
+        inputs = self._control.track(step, self._loader.inputs(items, description.preprocessing), len(items))
+        outputs = map(CompiledModel(graph).outputs, inputs)
+        return self._problem.summarize(outputs, [item.target for item in items], description)
 
 
-def describe(
-    graph: ov.Model, problem: Problem, label_schema: LabelSchemaEntity, preprocessing: Preprocessing
-) -> ov.Model:
-    """Makes a graph ready to ship: its output named, its labels and preprocessing inside."""
-    graph.output(0).tensor.set_names({problem.output_name})
-    graph.get_parameters()[0].set_layout(ov.Layout("NCHW"))
-    Description(problem.name, label_schema, preprocessing).write(graph, problem.model_info)
-    return graph
+def _size(folder: Path) -> int:
+    return sum((folder / name).stat().st_size for name in IR_FILES)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from otx_opt.data.loader import ImageLoader
+from otx_opt.data.loader import ImageLoader, View
 from otx_opt.data.splits import Splits
 from otx_opt.entities.hyperparameters import Hyperparameters
 from otx_opt.entities.labels import LabelSchemaEntity
@@ -31,6 +31,11 @@ class Job:
     gate: Gate
     may_train: bool
     teacher: Teacher
+
+    def view(self, index: int, round_: int, smallest_area: float, *, flip: bool) -> View:
+        """A training image's crop for one round. The same arguments give the same crop, and so a known answer."""
+        smallest_area = max(smallest_area, self.problem.smallest_crop)
+        return View(self.splits.train[index], (self.options.job.seed, round_, index), smallest_area, flip)
 
     def training_inputs(self, count: int, preprocessing: Preprocessing, step: str) -> Iterator[np.ndarray]:
         """The first `count` training images, unaugmented and one at a time, shown as a step of progress."""

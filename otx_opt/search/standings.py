@@ -1,7 +1,7 @@
 """Which candidates qualify, and which of them is best."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 
 from otx_opt.entities.report import Candidate
 from otx_opt.search.estimate import expected_drop
@@ -15,10 +15,26 @@ class Goal:
     budget: float
     objective: str = "latency"
     latency_target_ms: float | None = None
+    further_budgets: Mapping[str, float] = field(default_factory=dict)
 
     def within_budget(self, candidate: Candidate) -> bool:
         # The steady estimate chooses. Labels can only veto, so a lucky score promotes nothing.
-        return candidate.expected_drop <= self.budget and candidate.drop <= self.budget
+        return max(candidate.expected_drop, candidate.drop) <= self.budget and not self.further_misses(candidate)
+
+    def further_misses(self, candidate: Candidate) -> str:
+        """In words, and empty if it keeps all further budgets."""
+        return "".join(
+            f" Its {name} drop is {drop:.2f}, past that budget of {self.further_budgets[name]:g}."
+            for name, drop in candidate.further_drops.items()
+            if drop > self.further_budgets[name]
+        )
+
+    def binding_drop(self, candidate: Candidate) -> float:
+        """The measured drop that uses most of its own budget, on the scale of the main one."""
+        scaled = (
+            drop * self.budget / max(self.further_budgets[name], 0.01) for name, drop in candidate.further_drops.items()
+        )
+        return max([candidate.drop, *scaled])
 
     def fast_enough(self, candidate: Candidate) -> bool:
         faster = candidate.speedup >= _LEAST_SPEEDUP and candidate.speedup_interval[0] > 1
@@ -78,5 +94,5 @@ class Standings:
         """The candidate that misses the goal by least."""
         fast = [each for each in self if self.goal.fast_enough(each)]
         if fast:
-            return min(fast, key=lambda each: max(each.drop, each.expected_drop))
+            return min(fast, key=lambda each: max(self.goal.binding_drop(each), each.expected_drop))
         return max(self, key=lambda each: each.speedup, default=None)

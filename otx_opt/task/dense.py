@@ -26,7 +26,7 @@ def train_dense(job: Job, recipe: Recipe) -> dict[str, Any]:
     job.control.time_limit = math.inf
     check_export(job)
     try:
-        job.gate.set_baseline(job.network.export(), job.network.preprocessing)
+        job.gate.set_baseline(job.gate.finished(job.network.export(), job.network), job.network.preprocessing)
     except InputError as error:
         raise JobFailed(f"Training did not learn the data. Try more epochs or another rate. {error}") from error
-    return {"metric": job.problem.metric.name, **job.gate.baseline.model_dump(), "notes": job.control.notes}
+    return {"metric": job.gate.scoring.metric.name, **job.gate.baseline.model_dump(), "notes": job.control.notes}

@@ -2,6 +2,7 @@
 
 import io
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 import yaml
 
-from otx_opt.deploy.ir import IR_FILES
+from otx_opt.deploy.ir import IR_FILES, Description
 from otx_opt.entities.dataset import DatasetEntity
 from otx_opt.entities.environment import TaskEnvironment
 from otx_opt.entities.hyperparameters import Hyperparameters
@@ -26,9 +27,10 @@ from otx_opt.entities.report import Report
 from otx_opt.files import atomic_path
 from otx_opt.network.storage import BASELINE_FOLDER, network_state
 from otx_opt.recipe.recipe import Recipe
-from otx_opt.report.html import render_html
+from otx_opt.report.html import Comparison, render_html
 from otx_opt.search.gate import BASELINE
 from otx_opt.search.job import Job
+from otx_opt.task.gallery import comparisons
 
 
 @dataclass
@@ -70,14 +72,14 @@ def optimized_result(
     result = _plain_result(job, environment, dataset, recipe)
     trains = job.may_train and job.network.module is not None
     result.optimization_type = ModelOptimizationType.NNCF if trains else ModelOptimizationType.POT
-    result.files |= report_files(report) | _ir_files(job, BASELINE, BASELINE_FOLDER)
+    result.files |= report_files(report, comparisons(job, report)) | _ir_files(job, BASELINE, BASELINE_FOLDER)
     if report.test and not report.test.repeat:
         result.scored_test_sets.append(job.splits.test_fingerprint)
 
     chosen = report.lineage()[-1] if report.verdict == "accepted" else None
     if chosen:
         state = torch.load(job.workspace.weights_file(chosen.weights), weights_only=True)
-        result.modelinfo = modelinfo(state, result.configuration, chosen.input_size)
+        result.modelinfo = modelinfo(state, result.configuration, chosen.input_size) | chosen.settings
         result.methods = chosen.methods
         result.files |= _ir_files(job, chosen.name, "")
     for other in report.candidates:
@@ -97,6 +99,7 @@ def dense_result(
     result.files |= _ir_files(job, BASELINE, "") | {"training.json": json.dumps(scores, indent=2).encode()}
     result.methods = job.network.methods
     result.modelinfo = modelinfo(network_state(job.network), result.configuration, job.network.preprocessing.input_size)
+    result.modelinfo |= Description.read(job.gate.shipped(BASELINE)).settings
     result.modelinfo["meta"]["nncf_enable_compression"] = False
     return result
 
@@ -105,10 +108,10 @@ def weights_key(revision: str) -> str:
     return f"candidates/{revision}.pth"
 
 
-def report_files(report: Report) -> dict[str, bytes]:
+def report_files(report: Report, changed: Sequence[Comparison] = ()) -> dict[str, bytes]:
     return {
         "report.json": report.model_dump_json(indent=2).encode(),
-        "report.html": render_html(report).encode(),
+        "report.html": render_html(report, changed).encode(),
     }
 
 

@@ -31,8 +31,10 @@ def pick_candidate(source: ModelEntity | Path, name: str, max_drop: float | None
 
     config = parse_yaml(read("config.yaml").decode(), "config.yaml")
     changes = {} if max_drop is None else {"nncf_optimization.maximal_accuracy_degradation": max_drop}
-    options = Hyperparameters.parse(merged({key: config.pop(key) for key in Hyperparameters.model_fields}, changes))
-    chosen, goal = kept[name], Goal(options.budget, report.objective)
+    options = Hyperparameters.parse(merged({key: config.pop(key, {}) for key in Hyperparameters.model_fields}, changes))
+    chosen, goal = kept[name], Goal(options.budget, report.objective, None, report.further_budgets)
+    if misses := goal.further_misses(chosen):
+        raise BudgetNotMet(f"{name} cannot be picked.{misses}")
     if not goal.within_budget(chosen):
         raise BudgetNotMet(
             f"{name} has a drop of {chosen.drop:.2f} measured and {chosen.expected_drop:.2f} expected, past the "
@@ -63,7 +65,7 @@ def pick_candidate(source: ModelEntity | Path, name: str, max_drop: float | None
         task=config["task"],
         configuration=configuration,
         files=files | report_files(report) | {"config.yaml": config_text(config, options)},
-        modelinfo=own | modelinfo(state, configuration, chosen.input_size),
+        modelinfo=own | modelinfo(state, configuration, chosen.input_size) | chosen.settings,
         optimization_type=ModelOptimizationType.NNCF if trains else ModelOptimizationType.POT,
         methods=chosen.methods,
         parent=parent.id if parent else None,

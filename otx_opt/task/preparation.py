@@ -2,8 +2,10 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -27,12 +29,14 @@ from otx_opt.search.conclusion import classes_without_images, seconds_to_conclud
 from otx_opt.search.control import Control
 from otx_opt.search.gate import Gate
 from otx_opt.search.job import Job
-from otx_opt.search.standings import Goal
 from otx_opt.search.teacher import Teacher
 from otx_opt.search.workspace import Workspace
 
 _EXPORT_CHECK_IMAGES = 8
 _EXPORT_TOLERANCE = 0.01
+_SIZING_IMAGES = 32
+_STRIDE = 32
+_WIDEST = 4
 
 
 @contextmanager
@@ -65,6 +69,7 @@ def open_job(
             "recipe": recipe.options.model_dump(),
             "may_train": may_train,
             "labels": dataset.label_schema.names,
+            "multi_label": dataset.label_schema.multi_label,
             "preprocessing": network.preprocessing.model_dump(),
             "data": splits.fingerprint,
             "model": _model_hash(network),
@@ -76,8 +81,7 @@ def open_job(
                 control.note("The job went on from work that an earlier run had left.")
                 control.elapsed = max(control.elapsed, workspace.read("elapsed") or 0)
             loader = ImageLoader()
-            goal = Goal(options.budget, options.job.objective, options.job.latency_target_ms)
-            gate = Gate(problem, dataset.label_schema, splits.validation, goal, loader, workspace, control)
+            gate = Gate(problem, dataset.label_schema, splits.validation, options, loader, workspace, control)
             parts = (splits, loader, control, workspace, gate)
             teacher = Teacher(gate, shares_features=not network.edits.resized)
             yield Job(problem, options, network, dataset.label_schema, *parts, may_train, teacher)
@@ -95,7 +99,7 @@ def score_original(job: Job, parent: ModelEntity | None) -> None:
         graph = entity_model(parent, BASELINE_FOLDER)
         job.gate.set_baseline(graph, Description.read(graph).preprocessing)
     else:
-        job.gate.set_baseline(job.network.export(), job.network.preprocessing)
+        job.gate.set_baseline(job.gate.finished(job.network.export(), job.network), job.network.preprocessing)
     job.control.reserve = seconds_to_conclude(job)
     if unprotected := classes_without_images(job):
         job.control.note(
@@ -125,6 +129,8 @@ def _load(
     problem: Problem, environment: TaskEnvironment, dataset: DatasetEntity, *, training: bool
 ) -> tuple[Network, DatasetEntity]:
     template, parent, labels = environment.model_template, environment.model, environment.label_schema
+    options = problem.options.parse(environment.hyper_parameters.task_options, "task_options.")
+    dataset = problem.configure(dataset, options)
     if parent:
         if parent.task != problem.name:
             raise InputError(f"The entity is for the task '{parent.task}', not '{problem.name}'.")
@@ -148,8 +154,31 @@ def _load(
             "The model has no config of its own, so ImageNet's preprocessing is assumed. "
             "Set preprocessing.mean, std and input_size if it was trained otherwise."
         )
+    if network.shorter_side and network.preprocessing.known and not overrides.input_size:
+        height, width = network.preprocessing.input_size = _typical_size(dataset, *network.shorter_side)
+        network.notes.append(
+            f"Images are stretched to {height}x{width}, which suits their typical shape. "
+            "Set preprocessing.input_size if the model will run at another size."
+        )
     network.preprocessing = network.preprocessing.overridden(overrides)
-    return network, problem.match_labels(dataset, labels or network.label_schema, network.output_shape())
+    if problem.needs_whole_image:
+        if overrides.resize == "crop" or overrides.crop_pct not in (None, 1):
+            raise InputError(f"The task '{problem.name}' needs whole images. Leave preprocessing's crop out.")
+        network.preprocessing = network.preprocessing.model_copy(update={"resize": "stretch", "crop_pct": 1.0})
+
+    dataset = problem.match_labels(dataset, labels or network.label_schema, problem.count_classes(network))
+    network.label_schema = replace(dataset.label_schema, domain=problem.domain)
+    return network, replace(dataset, label_schema=network.label_schema)
+
+
+def _typical_size(dataset: DatasetEntity, least: int, most: int) -> tuple[int, int]:
+    """The images' median shape, with its shorter side within these bounds, in multiples of a backbone's stride."""
+    some = dataset.items[:: math.ceil(len(dataset) / _SIZING_IMAGES)]
+    sizes = np.array([np.shape(open_picture(item.media))[:2] for item in some])
+    aspect = np.clip(np.median(sizes[:, 1] / sizes[:, 0]), 1 / _WIDEST, _WIDEST)
+    shorter = np.clip(np.median(sizes.min(1)), least, most)
+    height, width = (_STRIDE * max(round(shorter * max(1, side) / _STRIDE), 1) for side in (1 / aspect, aspect))
+    return height, width
 
 
 def _say_what_was_found(control: Control, network: Network, dataset: DatasetEntity, splits: Splits) -> None:

@@ -3,12 +3,13 @@
 import hashlib
 import json
 import subprocess
+import sys
 import threading
 from functools import cached_property
-from importlib.metadata import version
+from importlib.metadata import distributions
 from pathlib import Path
 
-from otx_opt.errors import InputError
+from otx_opt.errors import first_line
 from otx_opt.files import atomic_path
 from otx_opt.plugins import TASKS
 from otx_opt_api.processes import child_command, child_environment, give_way
@@ -28,7 +29,7 @@ class Catalog:
 
     @cached_property
     def _by_task(self) -> dict[str, list[str]]:
-        installed = repr([TASKS.names(), *map(version, ("otx-opt", "timm", "torchvision"))])
+        installed = repr([TASKS.names(), sorted(f"{each.name} {each.version}" for each in distributions())])
         file = self._data_dir / "cache" / f"models-{hashlib.sha256(installed.encode()).hexdigest()[:16]}.json"
         if not file.exists():
             listed = subprocess.run(
@@ -45,8 +46,8 @@ def main() -> None:
     for name in TASKS.names():
         try:
             by_task[name] = TASKS.load(name).known_models()
-        except InputError:  # a broken plugin is reported to whoever asks for it
-            continue
+        except Exception as error:  # a broken plugin must not take the others with it
+            print(f"The task '{name}' lists no models: {first_line(error)}", file=sys.stderr)
     print(json.dumps(by_task))
 
 

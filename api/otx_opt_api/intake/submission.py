@@ -21,7 +21,7 @@ from otx_opt_api.service import Service
 
 # Neither part can begin with a dot, so this is never a path that leads anywhere.
 _HUB_MODEL = r"hf:[A-Za-z0-9][\w.-]{0,95}/[A-Za-z0-9][\w.-]{0,95}"
-_MODELS = "Valid: timm:NAME, torchvision:NAME, hf:OWNER/NAME, or the id of a job that succeeded."
+_MODELS = "Valid: timm:NAME, torchvision:NAME, smp:DECODER:ENCODER, hf:OWNER/NAME, or the id of a job that succeeded."
 _DEEPEST = 16
 
 
@@ -49,7 +49,9 @@ class _Submission:
     def order(self) -> Order:
         task = self._given("task") or JobRequest.model_fields["task"].default
         with self._checking("task"):
-            TASKS.load(task)
+            task_options = TASKS.load(task).options
+            with self._checking("hyperparameters.task_options"):
+                task_options.parse((self._given("hyperparameters") or {}).get("task_options", {}), "task_options.")
         with self._checking("dataset"):
             self._find_dataset(task)
         with self._checking("weights"):

@@ -7,7 +7,8 @@ from pydantic import Field, create_model
 
 from otx_opt.entities.hyperparameters import Hyperparameters
 from otx_opt.entities.schema import Options
-from otx_opt.plugins import task_descriptions
+from otx_opt.errors import InputError
+from otx_opt.plugins import TASKS, task_descriptions
 from otx_opt.recipe.presets import preset_names, read_preset
 from otx_opt.recipe.recipe import Recipe, StageOptions
 from otx_opt_api.schemas import Preset, Task
@@ -17,8 +18,8 @@ router = APIRouter(tags=["options"])
 
 @router.get("/tasks")
 def list_tasks() -> list[Task]:
-    schema = Hyperparameters.model_json_schema()
-    return [Task(name=name, description=text, options_schema=schema) for name, text in task_descriptions().items()]
+    descriptions = task_descriptions()
+    return [Task(name=name, description=text, options_schema=_task_schema(name)) for name, text in descriptions.items()]
 
 
 @router.get("/presets")
@@ -34,6 +35,15 @@ def list_presets() -> list[Preset]:
         for recipe in recipes
         if recipe.options.mode == "optimize"
     ]
+
+
+def _task_schema(name: str) -> dict[str, Any]:
+    try:
+        own = TASKS.load(name).options
+    except InputError:  # its description says why
+        own = Options
+    group = (own, Field(default_factory=dict, description=Hyperparameters.model_fields["task_options"].description))
+    return create_model("Hyperparameters", __base__=Hyperparameters, task_options=group).model_json_schema()
 
 
 def _changes_schema(recipe: Recipe) -> dict[str, Any]:

@@ -27,17 +27,8 @@ def find_blocks(network: Network, groups: Sequence[ChannelGroup]) -> dict[str, l
                 if inside:
                     inner[block] = inside
 
-    calls = {}
-    watchers = [
-        module.get_submodule(block).register_forward_pre_hook(
-            lambda _, inputs, options, block=block: calls.update({block: (inputs, options)}), with_kwargs=True
-        )
-        for block in inner
-    ]
-    network.run(network.example_input().numpy())
-    for watcher in watchers:
-        watcher.remove()
-    blocks = [block for block in calls if _passes_input_on(module.get_submodule(block), *calls[block])]
+    calls = {call.name: call for call in network.calls(nn.Module) if call.name in inner}
+    blocks = [block for block, call in calls.items() if _passes_input_on(call.layer, call.inputs, call.options)]
     # A stage of blocks passes the test too, and is left to go one block at a time.
     return {block: inner[block] for block in blocks if not any(is_inside(other, block) for other in blocks)}
 

@@ -3,6 +3,7 @@
 That keeps all of the layer's outputs, so a mild cut does less harm here than taking its filters.
 """
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -26,17 +27,10 @@ Moments = tuple[Tensor, Tensor]
 
 
 def find_factorable(network: Network) -> list[str]:
-    layers = {
-        layer: name
-        for name, layer in network.torch_module.named_modules()
-        if isinstance(layer, nn.Conv2d) and can_refit(layer) and _has_room_to_factor(layer)
-    }
-    calls: list[nn.Module] = []
-    watchers = [layer.register_forward_pre_hook(lambda layer, _: calls.append(layer)) for layer in layers]
-    network.output_shape()
-    for watcher in watchers:
-        watcher.remove()
-    names = [name for layer, name in layers.items() if calls.count(layer) == 1]
+    calls = Counter((call.name, call.layer) for call in network.calls(nn.Conv2d))
+    names = [
+        name for (name, layer), count in calls.items() if count == 1 and can_refit(layer) and _has_room_to_factor(layer)
+    ]
     trial = network.cloned("trial")
     for name in names:
         trial.torch_module.set_submodule(name, FactoredConvolution(trial.torch_module.get_submodule(name), 1))
@@ -47,7 +41,7 @@ def find_factorable(network: Network) -> list[str]:
     return names
 
 
-def _has_room_to_factor(layer: nn.Conv2d) -> bool:
+def _has_room_to_factor(layer: Any) -> bool:
     """Kernels that do not overlap, as in a patch embedding, are a plain matrix product."""
     overlaps = all(size > stride for size, stride in zip(layer.kernel_size, layer.stride, strict=True))
     return overlaps and layer.out_channels * layer.kernel_size[1] <= _LARGEST_MOMENTS

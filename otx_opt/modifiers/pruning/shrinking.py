@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
@@ -9,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import openvino as ov
 import torch
-from torch import Tensor
 
 from otx_opt.data.images import open_picture
 from otx_opt.data.loader import View
@@ -40,7 +40,7 @@ _STUDY_BYTES = 0.2e9
 # A closer crop gives objects back some of the size that they were trained at.
 _ZOOM_POWER = 0.25
 # Of the time limit, what one pass of the original over the least-squares images may take.
-_PASS_SHARE = 0.007
+_PASS_SHARE = 0.01
 
 
 class Shrinker:
@@ -60,7 +60,7 @@ class Shrinker:
             return []
         step = 32 if height > 128 else max(height // 8, 1)
         sides = range((height - 1) // step * step, height // 4, -step)
-        sizes = [(side, max(round(side * width / height), 1)) for side in sides]
+        sizes = [(side, step * max(round(side * width / height / step), 1)) for side in sides]
         try:
             for size in sizes[:1]:
                 self.resized("trial", self.preprocessing(size)).output_shape()
@@ -96,10 +96,8 @@ class Shrinker:
 
     def preprocessing(self, size: tuple[int, int], *, zoomed: bool = False) -> Preprocessing:
         start = self._start.preprocessing
-        zoom = (size[0] / start.input_size[0]) ** _ZOOM_POWER if zoomed else 1
-        return start.model_copy(
-            update={"input_size": size, "crop_pct": round(start.crop_pct * zoom, 4) if zoomed else start.crop_pct}
-        )
+        closer = {"crop_pct": round(start.crop_pct * (size[0] / start.input_size[0]) ** _ZOOM_POWER, 4)}
+        return start.model_copy(update={"input_size": size, **(closer if zoomed else {})})
 
     def resized(self, name: str, preprocessing: Preprocessing) -> Network:
         network = self._start.cloned(name, preprocessing=preprocessing)
@@ -118,7 +116,7 @@ class Shrinker:
             verticals = factor_layers(network, original, plan.ranks, self._moments, kept)
             network.use_fast_layout()
             if self._can_walk:
-                batches = (_render(batch, network) for batch in self._views(0, self._images))
+                batches = (network.render(batch) for batch in self._views(0, self._images))
                 step = partial(self._job.control.step, "Refitting layers")
                 Refit(network.torch_module, original, kept, verticals).run(batches, step)
         self._fit_head(network)
@@ -141,23 +139,23 @@ class Shrinker:
 
     def _views(self, start: int, count: int) -> Iterator[list[View]]:
         """Batches of random crops. They are those that distillation begins with, so the teacher sees each once."""
-        items, seed, smallest = self._job.splits.train, self._job.options.job.seed, self._options.distil.smallest_crop
+        job, smallest = self._job, self._options.distil.smallest_crop
         for first in range(start, start + count, _BATCH):
-            places = (divmod(number, len(items)) for number in range(first, first + _BATCH))
-            yield [View(items[index], (seed, crops, index), smallest, flip=True) for crops, index in places]
+            places = (divmod(number, len(job.splits.train)) for number in range(first, first + _BATCH))
+            yield [job.view(index, round_, smallest, flip=True) for round_, index in places]
 
     def _study(self, factorable: list[str]) -> dict[str, Any]:
         """Harm is measured on other images than those that chose the order, which flatter it."""
         module, count = self._start.torch_module, max(self._images // (2 * _BATCH), 3)
         layers = {reader.layer for group in self._groups for reader in group.readers} | {*factorable}
-        loss = partial(self._job.problem.distillation_loss, temperature=self._options.distil.temperature)
+        loss = partial(self._job.problem.distillation_loss, self._start, temperature=self._options.distil.temperature)
         at_once = max(int(_STUDY_BYTES / self._start.activation_bytes()), 1)
 
         def seen_in(part: int) -> Iterator[dict[str, Seen]]:
             views = self._job.control.track(
                 "Ranking channels", self._views(part * count * _BATCH, count * _BATCH), count
             )
-            batches = (few for batch in views for few in _render(batch, self._start).split(at_once))
+            batches = (few for batch in views for few in self._start.render(batch).split(at_once))
             return observe(module, sorted(layers), loss, batches)
 
         channels, ranks = ChannelStudy(module, self._groups, self._options.importance), RankStudy(module, factorable)
@@ -187,16 +185,16 @@ class Shrinker:
             views = self._views(self._images, count)
             for batch in self._job.control.track("Refitting the head", views, count // _BATCH):
                 wanted = torch.from_numpy(self._job.teacher.answers(batch).outputs)
-                network.torch_module(_render(batch, network))
+                network.torch_module(network.render(batch))
                 fit.add(head.inputs, wanted.view(head.outputs.shape), most_rows=wanted.numel())
             fit.apply()
 
 
 def _steady_profile(graph: ov.Model) -> list[tuple[list[str], float]]:
     """OpenVINO reports mean times, which a single stall of the machine can swamp."""
-    profiles = [profile_interleaved([graph], 2 / _PROFILES)[0] for _ in range(_PROFILES)]
-    return [(same[0][0], float(np.median([time for _, time in same]))) for same in zip(*profiles, strict=True)]
-
-
-def _render(batch: list[View], network: Network) -> Tensor:
-    return torch.from_numpy(np.stack([view.render(network.preprocessing) for view in batch]))
+    times: dict[tuple[str, ...], list[float]] = defaultdict(lambda: [0.0] * _PROFILES)
+    for turn in range(_PROFILES):
+        # A very short kernel is listed in some profiles and not in others.
+        for nodes, time in profile_interleaved([graph], 2 / _PROFILES)[0]:
+            times[tuple(nodes)][turn] += time
+    return [(list(nodes), float(np.median(each))) for nodes, each in times.items()]

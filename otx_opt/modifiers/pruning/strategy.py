@@ -23,6 +23,10 @@ _DISTILLATION_COST = 3  # in cuts
 _MOST_ROUNDS = 3
 # Distillation trains on close crops, so it suits a zoomed input better than the first comparison shows.
 _ZOOM_ALLOWANCE = 1.03
+# Candidates are scored on the same images and share most of their luck. This much of the spread is their own.
+_OWN_LUCK = 0.55
+# A cut this close in speed to one that labels vetoed makes much the same mistakes.
+_SIBLING_GAP = 1.1
 
 
 @dataclass(frozen=True)
@@ -67,6 +71,7 @@ class Strategy:
 
         farthest = _MOST_GAIN * max(plans[point.level].speedup for point in measured)
         points = [point for point in forecast(plans, measured) if plans[point.level].speedup <= farthest]
+        points = [point for point in points if not self._has_vetoed_sibling(point)]
         students = self._students() if distil else []
         if self._needed_speedup:
             return self._toward_target(self._needed_speedup, points, students)
@@ -79,7 +84,7 @@ class Strategy:
             moves.append((promise / (1 + _DISTILLATION_COST), point))
         for student, reach in students:
             # Its labels' verdict will partly stay with it, and its distance is known rather than forecast.
-            luck = (student.drop - self._likely_drop(student.distance)) / 2
+            luck = (self._goal.binding_drop(student) - self._likely_drop(student.distance)) / 2
             promise = self._promise(student.speedup, _MARGIN * student.distance / reach, luck)
             moves.append((promise / _DISTILLATION_COST, student))
         promise, move = max(moves, key=lambda pair: pair[0], default=(0, None))
@@ -99,6 +104,14 @@ class Strategy:
         reached = _LEAST_GAIN * max(each.speedup for each in self._measured())
         return max((point for point in points if point.speedup > reached), key=lambda p: p.speedup, default=None)
 
+    def _has_vetoed_sibling(self, point: Point) -> bool:
+        return any(
+            1 / _SIBLING_GAP < point.speedup / each.speedup < _SIBLING_GAP
+            for each, how in self.attempts()
+            if how.level and not how.rounds and each.input_size == point.size
+            if not each.within_budget and each.expected_drop <= self._goal.budget
+        )
+
     def _students(self) -> list[tuple[Candidate, float]]:
         """Each with its reach. A further round gains about half as much as the first."""
         taught = {each.parent for each, how in self.attempts() if how.rounds}
@@ -116,12 +129,12 @@ class Strategy:
             return 0
         errors = sum(((each.drop_interval[1] - each.drop) / Z_95) ** 2 for each in self._standings)
         spread = math.sqrt(errors * distance / (sum(each.distance for each in self._standings) + 1e-9)) + 1e-9
-        return (gain - 1) * NormalDist(self._likely_drop(distance) + luck, spread).cdf(self._goal.budget)
+        return (gain - 1) * NormalDist(self._likely_drop(distance) + luck, _OWN_LUCK * spread).cdf(self._goal.budget)
 
     def _likely_drop(self, distance: float) -> float:
         """On the validation images. If the original was lucky on those, every candidate measures above its due."""
         doubt = self._goal.budget
-        measured = doubt + sum(each.drop for each in self._standings)
+        measured = doubt + sum(map(self._goal.binding_drop, self._standings))
         expected = doubt + sum(each.expected_drop for each in self._standings)
         return self._standings.expected_drop(distance) * measured / (expected + 1e-9)
 

@@ -90,7 +90,6 @@ class AwareTrainingHook(Hook):
         job, error = runner.job, 0.0
         for batch in job.control.track("Adapting batch norm", batches, len(batches)):
             outputs = torch.from_numpy(job.network.run(batch.images.numpy()))
-            error += float(
-                job.problem.distillation_loss(outputs, torch.from_numpy(job.teacher.answers(batch.views).outputs), 1)
-            )
+            teacher = torch.from_numpy(job.teacher.answers(batch.views).outputs)
+            error += float(job.problem.distillation_loss(job.network, outputs, teacher, 1))
         return error

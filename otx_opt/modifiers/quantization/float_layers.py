@@ -13,11 +13,10 @@ import torch
 
 from otx_opt.deploy.runtime import CompiledModel, layer_name
 from otx_opt.deploy.timing import profile_interleaved
-from otx_opt.modifiers.quantization.post_training import best_settings, float_graph
+from otx_opt.modifiers.quantization.post_training import WEIGHTED, best_settings, float_graph
 from otx_opt.search.gate import Proposal
 from otx_opt.search.job import Job
 
-_WEIGHTED = ("Convolution", "GroupConvolution", "ConvolutionBackpropData", "MatMul")
 # NNCF puts a layer's quantizer before any of these, which only move values about.
 _MOVING = (
     "Reshape",
@@ -77,7 +76,7 @@ class Rewiring:
             members = self._with_moving_sources(node)
             if not any(self._reads_quantizer(member) for member in members):
                 continue
-            if node.get_type_name() in _WEIGHTED:
+            if node.get_type_name() in WEIGHTED:
                 readers = [reader.get_node() for reader in node.output(0).get_target_inputs()]
                 members += [reader for reader in readers if self._is_bias(reader)]
             layers[name] = {member.get_friendly_name() for member in members} & self._original.keys()
@@ -110,9 +109,9 @@ def rank_layers(job: Job, rewiring: Rewiring, quantized: ov.Model, images: int) 
     harm = {}
     for layer in job.control.track("Ranking layers", rewiring.layers, len(rewiring.layers)):
         outputs = torch.from_numpy(CompiledModel(rewiring.only_quantized(layer)).run(inputs))
-        harm[layer] = max(float(job.problem.distillation_loss(outputs, expected, 1)), 0)
+        harm[layer] = max(float(job.problem.distillation_loss(job.network, outputs, expected, 1)), 0)
 
-    in_float, in_int8 = profile_interleaved([job.network.export(), quantized], _PROFILING_SECONDS)
+    in_float, in_int8 = profile_interleaved([float_graph(job, job.network)[0], quantized], _PROFILING_SECONDS)
     # Leaving INT8 is never quite free: the tensors around the layer grow, and may need converting.
     least = _LEAST_COST * sum(time for _, time in in_int8)
 
@@ -141,7 +140,7 @@ def keep_float_layers(job: Job, tries: int, ranking_images: int) -> None:
     last, count = start, 0
     for attempt in range(tries):
         # Take as many layers as should bring the drop a little under the budget, if harms add up.
-        wanted = _MARGIN * standings.goal.budget / max(last.expected_drop, last.drop, 1e-9)
+        wanted = _MARGIN * standings.goal.budget / max(last.expected_drop, standings.goal.binding_drop(last), 1e-9)
         enough = harm_left <= harm_left[count] * np.clip(wanted, _BOLDEST_STEP, _MARGIN)
         count = max(count + 1, int(enough.argmax()))
         if count >= len(harm):

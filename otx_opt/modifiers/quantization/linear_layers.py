@@ -33,15 +33,25 @@ def token_layers(graph: ov.Model) -> list[ov.Node]:
 def convolutions_are_faster(graph: ov.Model) -> bool:
     """Times the graph's largest such layer in INT8, in both forms."""
     layers = token_layers(graph)
-    if not layers:
+    convolutions = [node for node in graph.get_ops() if node.get_type_name() == "Convolution"]
+    # SmoothQuant would then work on all convolutions, which slows a convolutional backbone down.
+    if not layers or sum(map(_products, layers)) < sum(map(_products, convolutions)):
         return False
-    largest = max(layers, key=lambda node: math.prod(node.shape) * list(node.input_value(0).shape)[-1])
+    largest = max(layers, key=_products)
     tokens = ops.parameter(largest.input_value(0).shape, np.float32)
     weights = ops.constant(largest.input_value(1).node.data)
     product = ov.Model([ops.matmul(tokens, weights, False, largest.get_transpose_b())], [tokens])
     example = nncf.Dataset([np.random.default_rng(0).standard_normal(tuple(tokens.shape), np.float32)])
     forms = [nncf.quantize(form, example, subset_size=1) for form in (product, as_convolutions(product))]
     return time_interleaved(forms, 0.5)[1].speedup > _WORTHWHILE
+
+
+def _products(node: ov.Node) -> int:
+    if node.get_output_partial_shape(0).is_dynamic:
+        return 0
+    shape = list(node.shape)
+    outputs = shape[-1] if node.get_type_name() == "MatMul" else shape[1]
+    return math.prod(shape) * math.prod(node.input_value(1).shape) // outputs
 
 
 def as_convolutions(graph: ov.Model) -> ov.Model:

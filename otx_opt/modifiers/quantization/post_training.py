@@ -20,6 +20,7 @@ from otx_opt.search.job import Job
 
 # Accurate bias correction cannot be interrupted, and takes up to this many times as long as the fast kind.
 _ACCURATE_BIAS_COST = 4
+WEIGHTED = ("Convolution", "GroupConvolution", "ConvolutionBackpropData", "MatMul")
 
 
 class Calibration:
@@ -43,6 +44,24 @@ def is_transformer(graph: ov.Model) -> bool:
         or (node.get_type_name() == "MatMul" and node.input_value(0).node.get_type_name() == "Softmax")
         for node in graph.get_ops()
     )
+
+
+def after_the_last_layers(graph: ov.Model) -> list[str]:
+    """The nodes that feed no weighted layer, such as box decoding. INT8 saves nothing there, and can ruin scores."""
+    feeding: set[ov.Node] = set()
+    for node in reversed(graph.get_ordered_ops()):
+        if node in feeding or node.get_type_name() in WEIGHTED:
+            feeding |= {node, *(value.node for value in node.input_values())}
+    return [
+        node.get_friendly_name()
+        for node in graph.get_ordered_ops()
+        # A bias belongs to its layer.
+        if node not in feeding and not (node.get_type_name() == "Add" and _adds_bias(node))
+    ]
+
+
+def _adds_bias(node: ov.Node) -> bool:
+    return node.input_value(0).node.get_type_name() in WEIGHTED and node.input_value(1).node.get_type_name() != "Add"
 
 
 def nncf_arguments(
@@ -81,6 +100,7 @@ def quantize(job: Job, network: Network, settings: QuantizationSettings, images:
             graph,
             nncf.Dataset(calibration),
             subset_size=len(calibration),
+            ignored_scope=nncf.IgnoredScope(names=after_the_last_layers(graph), validate=False),
             **nncf_arguments(settings, is_transformer(graph), smooth_convolutions=rewritten),
         )
     return with_channel_ranges(quantized, graph, calibration) if settings.channel_ranges else quantized

@@ -1,4 +1,4 @@
-"""Single-label image classification."""
+"""Image classification, with one class for each image or any number."""
 
 from otx_opt_tasks.classification.task import ClassificationTask
 

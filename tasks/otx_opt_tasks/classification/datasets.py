@@ -1,36 +1,46 @@
 """Class folders, `path index` lists and torch datasets."""
 
-import os
 import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from otx_opt import (
     IMAGE_SUFFIXES,
+    DataFolder,
     DatasetEntity,
     DatasetItemEntity,
     InputError,
     LabelSchemaEntity,
     Subset,
+    files_under,
+    is_litter,
     label_key,
     read_text,
     some_of,
     subset_named,
 )
-from otx_opt_tasks.classification.labels import read_labels, reordered
+from otx_opt_tasks.classification.tables import read_tables
+from otx_opt_tasks.classification.targets import Target, indexed, ordered_by
+from otx_opt_tasks.common.labels import NAME_FILES
+from otx_opt_tasks.common.torch_data import read_pairs
 
-_LITTER = {"thumbs.db", "desktop.ini", "__macosx", "@eadir"}
-_NAME_FILES = ("synsets.txt", "classes.txt", "labels.txt")
 _LIST_LINE = re.compile(r'"?(?P<path>.+?)"?[\s,;]+"?(?P<index>\d{1,6})"?')
-_LAYOUTS = "Valid: DIR/CLASS/images, DIR/train|val|test/CLASS/images, or train.txt and val.txt of `path index` lines."
+_LAYOUTS = (
+    "Valid: DIR/CLASS/images, DIR/train|val|test/CLASS/images, train.txt and val.txt of `path index` lines, or "
+    "a CSV file of images and labels. For boxes or masks, add --task detection or --task segmentation."
+)
+_OTHER_TASKS_FOLDERS = {"annotations", "jpegimages", "labels", "masks"}
 
 
 def read_folder(folder: Path, labels_file: Path | None) -> DatasetEntity:
+    if folder.suffix.lower() in (".csv", ".tsv") and folder.is_file():
+        return read_tables(DataFolder(folder), [folder.absolute()], labels_file)
     if not folder.is_dir():
         raise InputError(f"The data folder {folder} does not exist. {_LAYOUTS}")
     entries = _entries(folder)
@@ -38,70 +48,49 @@ def read_folder(folder: Path, labels_file: Path | None) -> DatasetEntity:
     lists = _by_subset((path.stem, path) for path in entries if path.suffix.lower() == ".txt")
     # Lists give the model's own indices, so they outrank folders, unless they cover fewer splits.
     if lists and lists.keys() >= splits.keys():
-        named = next((path for path in entries if path.name.lower() in _NAME_FILES), None)
+        named = next((path for path in entries if path.name.lower() in NAME_FILES), None)
         return _read_lists(folder, lists, labels_file or named)
+
+    inner = [path for split in splits.values() for path in _entries(split)]
+    classes = {path.name.lower() for path in (inner if splits else entries) if path.is_dir()}
+    tables = [path for path in entries + inner if path.suffix.lower() in (".csv", ".tsv")]
+    if tables and len(classes - _OTHER_TASKS_FOLDERS) < 2:
+        return read_tables(DataFolder(folder), tables, labels_file)
+    if (foreign := classes & _OTHER_TASKS_FOLDERS) and classes & {"annotations", "images", "jpegimages"}:
+        raise InputError(f"{folder} has a folder '{min(foreign)}', so its folders are not classes. {_LAYOUTS}")
 
     dataset = _read_class_folders(folder, splits or {Subset.NONE: folder})
     if splits and (others := [path.name for path in entries if path.is_dir() and path not in splits.values()]):
         dataset.notes.append(f"Only train, val and test are read. Passed over in {folder}: {some_of(others)}.")
-    if labels_file:
-        order = read_labels(labels_file, dataset.label_schema.names)
-        return replace(reordered(dataset, order, labels_file), labels_file=labels_file)
-    return dataset
+    if tables:
+        dataset.notes.append(f"The folders give the classes. To take them from {tables[0]}, name it as --data.")
+    return ordered_by(dataset, labels_file)
 
 
 def from_torch(source: Any, labels_file: Path | None) -> DatasetEntity:
-    """Datasets of `(image, class index)` pairs: one, or a mapping of them by split."""
-    by_name = source if isinstance(source, Mapping) else {"train": source}
-    items, names = [], None
-    for name, dataset in by_name.items():
-        subset = subset_named(name)
-        if subset is None:
-            raise InputError(f"Unknown split '{name}'. Valid: train, val, test.")
-        if not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")):
-            raise InputError(
-                f"The {name} data is a {type(dataset).__name__}. Valid: a folder, or a dataset with len() "
-                "and indexing. Of a DataLoader, pass its .dataset."
-            )
-        if not len(dataset):
-            raise InputError(f"The {name} dataset is empty.")
-        classes = getattr(dataset, "classes", None)
-        if names and classes and list(classes) != names:
-            raise InputError(f"The {name} dataset has other classes than the one before it, so its indices differ.")
-        names = list(classes) if classes else names
-        items += [
-            DatasetItemEntity(partial(_image_at, dataset, index), _class_at(dataset, index), subset)
-            for index in range(len(dataset))
-        ]
-    if names:
-        named = DatasetEntity(items, LabelSchemaEntity.from_labels(map(str, names)))
-        if not labels_file:
-            return named
-        order = read_labels(labels_file, named.label_schema.names)
-        return replace(reordered(named, order, labels_file), labels_file=labels_file)
-    return _indexed(DatasetEntity(items), {}, labels_file)
+    """Datasets of `(image, class index)` pairs or, for multi-label data, of images and vectors of 0 and 1."""
+    items, names = read_pairs(source, _target_at, "(image, class index)")
+    if len({type(item.target) for item in items}) > 1:
+        raise InputError("Some of the dataset's targets are a class index, and others a vector.")
+    if not names:
+        return indexed(DatasetEntity(items), {}, labels_file)
+    schema = replace(LabelSchemaEntity.from_labels(names), multi_label=isinstance(items[0].target, tuple))
+    return ordered_by(DatasetEntity(items, schema), labels_file)
 
 
-def _image_at(dataset: Any, index: int) -> Any:
-    return dataset[index][0]
-
-
-def _class_at(dataset: Any, index: int) -> int:
-    try:
-        _, target = dataset[index]
-        if int(target) < 0:
-            raise ValueError(f"its index is {int(target)}")
-        return int(target)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise InputError(f"Item {index} of the dataset is not an (image, class index) pair: {error}.") from error
-
-
-def _is_litter(name: str) -> bool:
-    return name.startswith(".") or name.lower() in _LITTER
+def _target_at(dataset: Any, index: int) -> Target:
+    _, target = dataset[index]
+    if np.size(values := np.asarray(target)) > 1:
+        if values.ndim != 1 or not np.isin(values, (0, 1)).all():
+            raise ValueError("its target is a vector, but not one of 0 and 1")
+        return tuple(np.flatnonzero(values).tolist())
+    if int(target) < 0:
+        raise ValueError(f"its index is {int(target)}")
+    return int(target)
 
 
 def _entries(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if not _is_litter(path.name))
+    return sorted(path for path in folder.iterdir() if not is_litter(path.name))
 
 
 def _by_subset(named: Iterable[tuple[str, Path]]) -> dict[Subset, Path]:
@@ -110,14 +99,6 @@ def _by_subset(named: Iterable[tuple[str, Path]]) -> dict[Subset, Path]:
         if (subset := subset_named(name)) and found.setdefault(subset, path) != path:
             raise InputError(f"{found[subset]} and {path} are both the {subset.name.lower()} split. Keep one.")
     return found
-
-
-def _files_under(folder: Path) -> list[Path]:
-    files = []
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        folders[:] = [name for name in folders if not _is_litter(name)]
-        files += [Path(parent, name) for name in names if not _is_litter(name)]
-    return sorted(files)
 
 
 def _read_class_folders(root: Path, splits: Mapping[Subset, Path]) -> DatasetEntity:
@@ -140,7 +121,7 @@ def _read_class_folders(root: Path, splits: Mapping[Subset, Path]) -> DatasetEnt
         count = len(items)
         passed_over += [path for path in _entries(split) if path.suffix.lower() in IMAGE_SUFFIXES and path.is_file()]
         for folder in class_folders[subset]:
-            for path in _files_under(folder):
+            for path in files_under(folder):
                 if path.suffix.lower() in IMAGE_SUFFIXES:
                     items.append(DatasetItemEntity(path, indices[spelling[subset, folder.name]], subset))
                 else:
@@ -162,7 +143,7 @@ def _read_lists(root: Path, lists: Mapping[Subset, Path], labels_file: Path | No
         parents[item.target].add(item.media.parent.name)
     names = {index: min(folders) for index, folders in parents.items() if len(folders) == 1}
     folders_name_classes = len(set(names.values())) == len(parents) > 1
-    return _indexed(DatasetEntity(items, folder=root), names if folders_name_classes else {}, labels_file)
+    return indexed(DatasetEntity(items, folder=root), names if folders_name_classes else {}, labels_file)
 
 
 def _read_list(root: Path, path: Path, subset: Subset) -> list[DatasetItemEntity]:
@@ -183,24 +164,3 @@ def _read_list(root: Path, path: Path, subset: Subset) -> list[DatasetItemEntity
     if not items:
         raise InputError(f"{path} is empty. {_LAYOUTS}")
     return items
-
-
-def _indexed(dataset: DatasetEntity, names: Mapping[int, str], labels_file: Path | None) -> DatasetEntity:
-    """Names a dataset whose targets are already the model's indices."""
-    count = max(item.target for item in dataset) + 1
-    if labels_file is None:
-        partial_names = LabelSchemaEntity.from_labels(names.get(index, "") for index in range(count))
-        return replace(dataset, label_schema=partial_names, in_model_order=True, labels_are_partial=True)
-    schema = read_labels(labels_file, list(names.values()))
-    if count > len(schema.labels):
-        raise InputError(
-            f"The data uses class index {count - 1}, and {labels_file} lists {len(schema.labels)} classes. "
-            "Indices start at 0."
-        )
-    for index, name in names.items():
-        if name in schema.names and schema.names[index] != name:
-            raise InputError(
-                f"The lists give '{name}' the index {index}, and {labels_file} gives it "
-                f"{schema.names.index(name)}. Both must be in the model's order."
-            )
-    return replace(dataset, label_schema=schema, in_model_order=True, labels_file=labels_file)

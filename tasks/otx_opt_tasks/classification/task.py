@@ -4,32 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from otx_opt import BaseTask, DatasetEntity, InputError, LabelSchemaEntity, ModelTemplate
-from otx_opt_tasks.classification import datasets, labels
-from otx_opt_tasks.classification.accuracy import Accuracy, are_probabilities, as_logits, softmax
+from otx_opt import BaseTask, DatasetEntity, InputError, LabelSchemaEntity, Metric, ModelTemplate, Outputs
+from otx_opt_tasks.classification import datasets, multi_label
+from otx_opt_tasks.classification.accuracy import Accuracy, BalancedAccuracy, are_probabilities, as_logits
+from otx_opt_tasks.classification.targets import in_model_order
+from otx_opt_tasks.common.calibration import sigmoid, softmax
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
-    from otx_opt import Network
+    from otx_opt import Description, Network
 
 
 class ClassificationTask(BaseTask):
-    """Single-label image classification, scored by top-1 accuracy."""
+    """Image classification, scored by top-1 accuracy or, if images have several classes, by mAP."""
 
     name = "classification"
-    metric = Accuracy()
-    output_name = "logits"
-    model_info: ClassVar[dict[str, str]] = {
-        "model_type": "Classification",
-        "multilabel": "False",
-        "hierarchical": "False",
-        "output_raw_scores": "True",
-    }
+    domain = "CLASSIFICATION"
+    output_names = ("logits",)
 
     @classmethod
     def read_dataset(cls, source: Any, labels: Path | None = None) -> DatasetEntity:
@@ -38,15 +34,8 @@ class ClassificationTask(BaseTask):
         return datasets.from_torch(source, labels)
 
     @classmethod
-    def match_labels(
-        cls, dataset: DatasetEntity, known: LabelSchemaEntity | None, output_shape: Sequence[int]
-    ) -> DatasetEntity:
-        if len(output_shape) != 2 or output_shape[1] < 2:
-            raise InputError(
-                f"The model's output has the shape {tuple(output_shape)}. A classifier gives one score for "
-                "each of two or more classes: (1, classes)."
-            )
-        return labels.in_model_order(dataset, known, output_shape[1])
+    def match_labels(cls, dataset: DatasetEntity, known: LabelSchemaEntity | None, classes: int) -> DatasetEntity:
+        return in_model_order(dataset, known, classes)
 
     @classmethod
     def known_models(cls) -> list[str]:
@@ -64,23 +53,72 @@ class ClassificationTask(BaseTask):
 
         return rebuild_module(architecture, own_model)
 
-    def loss(self, outputs: Tensor, targets: Sequence[int]) -> Tensor:
-        from torch.nn.functional import cross_entropy
+    def count_classes(self, network: Network) -> int:
+        shape = network.output_shape()
+        if len(shape) != 2 or shape[1] < 2:
+            raise InputError(
+                f"The model's output has the shape {shape}. A classifier gives one score for each of two or more "
+                "classes: (1, classes). For other models, see --task."
+            )
+        return shape[1]
 
+    def loss(self, network: Network, outputs: Tensor, targets: Sequence[Any]) -> Tensor:
+        from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
+
+        if _is_multi_label(network):
+            switches = outputs.new_tensor(multi_label.as_switches(targets, outputs.shape[1]))
+            return binary_cross_entropy_with_logits(_yes_or_no(outputs)[..., 0], switches)
         return cross_entropy(_tensor_logits(outputs), outputs.new_tensor(targets).long())
 
-    def distillation_loss(self, outputs: Tensor, teacher_outputs: Tensor, temperature: float) -> Tensor:
-        student, teacher = ((_tensor_logits(each) / temperature).log_softmax(1) for each in (outputs, teacher_outputs))
-        return temperature**2 * (teacher.exp() * (teacher - student)).sum(1).mean()
+    def distillation_loss(self, network: Network, outputs: Tensor, teacher: Tensor, temperature: float) -> Tensor:
+        logits = _yes_or_no if _is_multi_label(network) else _tensor_logits
+        ours, theirs = ((logits(each) / temperature).log_softmax(-1) for each in (outputs, teacher))
+        return temperature**2 * (theirs.exp() * (theirs - ours)).sum() / len(outputs)
 
     @classmethod
-    def decode(cls, output: np.ndarray, label_schema: LabelSchemaEntity) -> dict[str, Any]:
-        probabilities = softmax(as_logits(output[None]))[0]
-        label = label_schema.labels[int(probabilities.argmax())]
+    def metrics(cls, label_schema: LabelSchemaEntity) -> Sequence[Metric]:
+        if label_schema.multi_label:
+            return [multi_label.AveragePrecision(), multi_label.F1()]
+        return [Accuracy(), BalancedAccuracy()]
+
+    @classmethod
+    def model_info(cls, description: Description) -> dict[str, str]:
+        return {
+            "model_type": "Classification",
+            "multilabel": str(description.label_schema.multi_label),
+            "hierarchical": "False",
+            "output_raw_scores": "True",
+        }
+
+    @classmethod
+    def decode(cls, outputs: Outputs, description: Description, size: tuple[int, int]) -> dict[str, Any]:
+        labels = description.label_schema.labels
+        if description.label_schema.multi_label:
+            chances = sigmoid(multi_label.as_logits(outputs[0]))[0]
+            likely = [index for index in np.argsort(-chances) if chances[index] > 0.5]
+            return {"labels": [{"label": labels[index].name, "score": float(chances[index])} for index in likely]}
+        probabilities = softmax(as_logits(outputs[0]))[0]
+        label = labels[int(probabilities.argmax())]
         described = {"description": label.description} if label.description else {}
         return {"label": label.name, "score": float(probabilities.max()), **described}
+
+    @classmethod
+    def caption(cls, prediction: dict[str, Any]) -> str:
+        if "labels" not in prediction:
+            return super().caption(prediction)
+        return ", ".join(f"{each['label']} {each['score']:.3f}" for each in prediction["labels"]) or "no class"
+
+
+def _is_multi_label(network: Network) -> bool:
+    return network.label_schema is not None and network.label_schema.multi_label
 
 
 def _tensor_logits(outputs: Tensor) -> Tensor:
     """`as_logits`, for tensors that carry gradients."""
     return outputs.clamp_min(1e-12).log() if are_probabilities(outputs.detach().numpy()) else outputs
+
+
+def _yes_or_no(outputs: Tensor) -> Tensor:
+    """Each class as a choice between two, in a last dimension."""
+    logits = outputs.logit(1e-7) if outputs.min() >= 0 and outputs.max() <= 1 else outputs
+    return logits[..., None] * outputs.new_tensor([1, 0])

@@ -4,30 +4,21 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import openvino as ov
+import openvino.opset13 as ops
 from torch import nn
 
-from otx_opt import (
-    InputError,
-    ModelTemplate,
-    Network,
-    load_weights,
-    read_weights,
-    unknown_name,
-    without_prefix,
-)
-from otx_opt_tasks.classification.models.exported import load_exported
+from otx_opt import ModelTemplate, Network, load_weights, read_weights, without_prefix
 from otx_opt_tasks.classification.models.heads import head_sizes_in, last_head, resize_heads
 from otx_opt_tasks.classification.models.sources import SOURCES, Source, own_network
-
-_SPECS = "timm:NAME, torchvision:NAME, hf:ID, python:module:function, an .onnx or .xml file, or an entity's folder"
+from otx_opt_tasks.common.exported import load_exported, only_output
+from otx_opt_tasks.common.sources import exported_file, split_spec
 
 
 def load_network(template: ModelTemplate, new_head: int | None) -> Network:
     model, weights = template.model, template.weights
-    if isinstance(model, str | Path) and Path(model).suffix.lower() in (".onnx", ".xml"):
-        if weights:
-            raise InputError(f"{model} holds its own weights. Leave --weights out.")
-        return load_exported(Path(model))
+    if path := exported_file(template):
+        return load_exported(path, _exported_scores)
 
     state = read_weights(Path(weights)) if weights else None
     if isinstance(model, nn.Module):
@@ -65,13 +56,16 @@ def rebuild_module(architecture: Mapping[str, Any], own_model: str | nn.Module |
     return _prepare(module)
 
 
+def _exported_scores(graph: ov.Model, path: Path, _size: object) -> ov.Output:
+    """Some models end in (N, C, 1, 1)."""
+    scores = only_output(graph, path, "logits")
+    is_image = scores.partial_shape.rank == 4 and list(scores.partial_shape)[2:] == [1, 1]
+    return ops.squeeze(scores, [2, 3]).output(0) if is_image else scores
+
+
 def _source_of(spec: object) -> tuple[Source, str]:
-    kind, colon, name = str(spec).partition(":")
-    if not colon or not name:
-        raise InputError(f"Unknown model '{spec}'. Valid: {_SPECS}.")
-    if kind.lower() not in SOURCES:
-        raise InputError(unknown_name("model source", kind, SOURCES))
-    return SOURCES[kind.lower()], name
+    kind, name = split_spec(spec, SOURCES)
+    return SOURCES[kind], name
 
 
 def _prepare(module: nn.Module) -> nn.Module:

@@ -1,25 +1,15 @@
 """Where PyTorch classifiers come from, each with the preprocessing that its own config gives."""
 
 import copy
-import importlib
-import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
-from PIL import Image
 from torch import Tensor, nn
 
-from otx_opt import (
-    InputError,
-    LabelEntity,
-    LabelSchemaEntity,
-    Network,
-    Preprocessing,
-    first_line,
-    unknown_name,
-)
+from otx_opt import InputError, LabelEntity, LabelSchemaEntity, Network, Preprocessing, unknown_name
+from otx_opt_tasks.classification.models.open_mmlab import build_from_config
+from otx_opt_tasks.common import sources
+from otx_opt_tasks.common.sources import fetching, import_transformers
 
 State = dict[str, Tensor]
 
@@ -43,20 +33,13 @@ class Source:
 
 class Timm(Source):
     def names(self) -> list[str]:
-        import timm
-
-        return [*timm.list_models(), *timm.list_pretrained()]
+        return sources.timm_names()
 
     def build(self, name: str, *, pretrained: bool, training: bool = False) -> Network:
         import timm
 
-        # This also keeps out `hf-hub:` and `local-dir:`, whose configs a stored entity must not reach.
-        architecture, _, tag = name.partition(".")
-        if not timm.is_model(architecture):
-            raise InputError(unknown_name("timm model", architecture, timm.list_models()))
-        if tag and name not in (tagged := timm.list_pretrained(f"{architecture}.*")):
-            raise InputError(unknown_name("timm model", name, tagged))
-        with _fetching(f"timm:{name}"):
+        sources.check_timm_name(name)
+        with fetching(f"timm:{name}"):
             module = timm.create_model(name, pretrained=pretrained)
         labels = _imagenet_labels(module) if pretrained else None
         return Network(module, _timm_preprocessing(module), {"source": "timm", "name": name}, labels)
@@ -82,7 +65,7 @@ class Torchvision(Source):
             name, **({"aux_logits": False, "transform_input": True, "init_weights": False} if special else {})
         )
         if pretrained:
-            with _fetching(f"torchvision:{name}"):
+            with fetching(f"torchvision:{name}"):
                 published = models.get_model(name, weights=weights, progress=False)
             module.load_state_dict(self.translate(published.state_dict(), module))
         steps = weights.transforms()
@@ -102,9 +85,9 @@ class Torchvision(Source):
 
 class HuggingFace(Source):
     def build(self, name: str, *, pretrained: bool, training: bool = False) -> Network:
-        transformers = _transformers()
+        transformers = import_transformers()
         builder = transformers.AutoModelForImageClassification
-        with _fetching(f"hf:{name}"):
+        with fetching(f"hf:{name}"):
             config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
             processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
             if pretrained:
@@ -117,22 +100,12 @@ class HuggingFace(Source):
                     )
             else:
                 module = builder.from_config(config, trust_remote_code=False)
-        names = [config.id2label[index] for index in range(config.num_labels)]
-        labels = None if names[0] == "LABEL_0" else LabelSchemaEntity.from_labels(names)
         architecture = {"source": "hf", "name": name, "config": config.to_json_string()}
-        return Network(module, _hf_preprocessing(processor), architecture, labels)
+        return Network(module, _hf_preprocessing(processor), architecture, sources.hf_labels(config))
 
     def rebuild(self, architecture: Mapping[str, Any]) -> nn.Module:
-        import json
-
-        transformers = _transformers()
-        # An `..._implementation` may name a kernel on the hub, which is code.
-        stored = json.loads(
-            architecture["config"],
-            object_hook=lambda values: {key: values[key] for key in values if "_implementation" not in key},
-        )
-        config = transformers.AutoConfig.for_model(**stored)
-        return transformers.AutoModelForImageClassification.from_config(config, trust_remote_code=False)
+        config = sources.stored_hf_config(architecture["config"])
+        return import_transformers().AutoModelForImageClassification.from_config(config, trust_remote_code=False)
 
     def translate(self, state: State, module: Any) -> State:
         """transformers saves some layers under older names, and only its own loader knows the new ones."""
@@ -151,68 +124,38 @@ class HuggingFace(Source):
 
 class Python(Source):
     def build(self, name: str, *, pretrained: bool, training: bool = False) -> Network:
-        module_name, _, function = name.rpartition(":")
-        if not module_name:
-            raise InputError(f"python:{name} names no function. Valid: python:package.module:function.")
-        sys.path.insert(0, str(Path.cwd()))
-        try:
-            module = getattr(importlib.import_module(module_name), function)()
-        except Exception as error:
-            raise InputError(f"python:{name} failed with {type(error).__name__}: {first_line(error)}") from error
-        finally:
-            sys.path.remove(str(Path.cwd()))
-        if not isinstance(module, nn.Module):
-            raise InputError(f"python:{name} returned a {type(module).__name__}. It must return a torch.nn.Module.")
-        return own_network(module, f"python:{name}")
+        return own_network(sources.run_builder(name), f"python:{name}")
 
     def rebuild(self, architecture: Mapping[str, Any]) -> nn.Module:
-        raise InputError(
-            f"This entity's model is your own code ({architecture['name']}), which an entity never runs by itself. "
-            "Pass it in: --model python:module:function --weights ENTITY, or load_module(entity, model)."
-        )
+        raise sources.never_run(architecture["name"])
+
+
+class OpenMMLab(Python):
+    """A config is code too."""
+
+    def build(self, name: str, *, pretrained: bool, training: bool = False) -> Network:
+        if pretrained and not training:
+            raise InputError(f"mm:{name} is only an architecture. Give its checkpoint as --weights.")
+        return build_from_config(name)
 
 
 SOURCES: dict[str, Source] = {
     "timm": Timm(),
     "torchvision": Torchvision(),
     "hf": HuggingFace(),
+    "mm": OpenMMLab(),
     "python": Python(),
 }
 
 
 def own_network(module: nn.Module, name: str | None = None) -> Network:
-    """Works on a copy, so that the caller's module stays as it is."""
-    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        module = module.module
-    module = copy.deepcopy(module)
+    module = sources.own_copy(module)
     architecture = {"source": "python", "name": name or type(module).__name__}
     if hasattr(module, "pretrained_cfg"):
         return Network(module, _timm_preprocessing(module), architecture)
     first = next((layer for layer in module.modules() if isinstance(layer, nn.Conv2d)), None)
     grey = Preprocessing(mean=(0.449,), std=(0.226,)) if first and first.in_channels == 1 else None
     return Network(module, grey or Preprocessing(), architecture, has_own_preprocessing=False)
-
-
-@contextmanager
-def _fetching(spec: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError:
-        raise
-    except Exception as error:
-        raise InputError(
-            f"Cannot load {spec}: {first_line(error)} Check the name and the connection, or give --weights."
-        ) from error
-
-
-def _transformers() -> Any:
-    try:
-        import transformers
-    except ImportError as error:
-        raise InputError("hf: models need transformers. Install otx-opt with its [hf] extra.") from error
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    return transformers
 
 
 def _timm_preprocessing(module: nn.Module) -> Preprocessing:
@@ -251,17 +194,5 @@ def _hf_preprocessing(processor: Any) -> Preprocessing:
         # ConvNeXt's processor, which ResNets use too, crops only below 384 pixels.
         stretch = bool(edge and edge >= 384)
         crop_pct = 1 if stretch else processor.crop_pct
-    scale = 255 * processor.rescale_factor if processor.do_rescale else 255
-    normalizes = getattr(processor, "do_normalize", False)
-    mean, std = (processor.image_mean, processor.image_std) if normalizes else ((0,) * 3, (1,) * 3)
-    return Preprocessing.parse(
-        {
-            "input_size": final,
-            "mean": [value / scale for value in mean],
-            "std": [value / scale for value in std],
-            "resize": "stretch" if stretch else "crop",
-            "crop_pct": crop_pct,
-            "interpolation": Image.Resampling(int(processor.resample)).name.lower(),
-            "channel_order": "bgr" if getattr(processor, "do_flip_channel_order", False) else "rgb",
-        }
-    )
+    sizing = {"input_size": final, "resize": "stretch" if stretch else "crop", "crop_pct": crop_pct}
+    return Preprocessing.parse(sizing | sources.hf_pixel_steps(processor))

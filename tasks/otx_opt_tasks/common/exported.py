@@ -1,5 +1,6 @@
-"""Classifiers that come as ONNX or OpenVINO IR files."""
+"""Models that come as ONNX or OpenVINO IR files."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import openvino as ov
@@ -11,7 +12,8 @@ from otx_opt import Description, InputError, LabelSchemaEntity, Network, Preproc
 _QUANTIZED = {"FakeQuantize", "QuantizeLinear", "DequantizeLinear"}
 
 
-def load_exported(path: Path) -> Network:
+def load_exported(path: Path, raw_outputs: Callable[[ov.Model, Path, tuple[int, int]], ov.Output]) -> Network:
+    """`raw_outputs` finds the task's tensor in the graph, given the input size."""
     graph = read_model(path)
     if any(node.get_type_name() in _QUANTIZED for node in graph.get_ops()):
         raise InputError(f"{path} is already quantized. Give the float model that it was made from.")
@@ -21,6 +23,8 @@ def load_exported(path: Path) -> Network:
         raise InputError(f"{path} has the inputs {shapes}. Valid: one image input with four dimensions.")
     if Description.is_in(graph):
         described = Description.read(graph)
+        raw = raw_outputs(graph, path, described.preprocessing.input_size)
+        graph = ov.Model([raw], graph.get_parameters(), graph.friendly_name)
         return Network(None, described.preprocessing, label_schema=described.label_schema, graph=graph)
 
     sides = [side.get_length() if side.is_static else None for side in shape]
@@ -38,13 +42,17 @@ def load_exported(path: Path) -> Network:
             std=tuple(float(value) / 255 for value in scale or [1] * channels),
             resize="crop" if info.get("resize_type") == "crop" else "stretch",
             crop_pct=1,
+            antialias=False,
         )
     elif channels == 1:
         preprocessing = Preprocessing(input_size=size, mean=(0.449,), std=(0.226,))
     else:
         preprocessing = Preprocessing(input_size=size)
 
-    graph = _with_one_output(graph, path)
+    raw = raw_outputs(graph, path, size)
+    if raw.element_type != ov.Type.f32:
+        raw = ops.convert(raw, ov.Type.f32).output(0)
+    graph = ov.Model([raw], graph.get_parameters(), graph.friendly_name)
     if channels_last or graph.input(0).element_type != ov.Type.f32:
         adapter = PrePostProcessor(graph)
         adapter.input().model().set_layout(ov.Layout("NHWC" if channels_last else "NCHW"))
@@ -62,14 +70,9 @@ def _model_info(graph: ov.Model) -> dict[str, ov.OVAny]:
     return {key: graph.get_rt_info(["model_info", key]) for key in keys if graph.has_rt_info(["model_info", key])}
 
 
-def _with_one_output(graph: ov.Model, path: Path) -> ov.Model:
-    """OTX's exports add saliency maps and features beside `logits`, and some models end in (N, C, 1, 1)."""
-    outputs = graph.outputs if len(graph.outputs) == 1 else [each for each in graph.outputs if "logits" in each.names]
+def only_output(graph: ov.Model, path: Path, name: str) -> ov.Output:
+    """OTX's exports add saliency maps and features beside the output of this name."""
+    outputs = graph.outputs if len(graph.outputs) == 1 else [each for each in graph.outputs if name in each.names]
     if len(outputs) != 1:
-        raise InputError(f"{path} has {len(graph.outputs)} outputs. Valid: one, or one that is named 'logits'.")
-    scores = outputs[0].node.input_value(0)
-    if scores.partial_shape.rank == 4 and list(scores.partial_shape)[2:] == [1, 1]:
-        scores = ops.squeeze(scores, [2, 3]).output(0)
-    if scores.element_type != ov.Type.f32:
-        scores = ops.convert(scores, ov.Type.f32).output(0)
-    return ov.Model([scores], graph.get_parameters(), graph.friendly_name)
+        raise InputError(f"{path} has {len(graph.outputs)} outputs. Valid: one, or one that is named '{name}'.")
+    return outputs[0].node.input_value(0)

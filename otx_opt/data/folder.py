@@ -1,0 +1,184 @@
+"""A dataset's files. Whatever an annotation file names is looked up among them, so it can lead nowhere else."""
+
+import os
+import re
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+
+from otx_opt.data.images import IMAGE_SUFFIXES
+from otx_opt.entities.dataset import Subset, subset_named
+from otx_opt.errors import InputError, some_of
+from otx_opt.files import read_text
+
+_LITTER = {"thumbs.db", "desktop.ini", "__macosx", "@eadir"}
+_MASK_FOLDER = re.compile(
+    r"(\w+[_-])?(masks?|labels?|annotations?|gt)([_-][a-z]+)?|\w*annot|ann_dir|gtfine|ground[_ ]?truth"
+    r"|segmentation(class|object)\w*"
+)
+_SPLIT_WORD = re.compile(r"(?<![a-z])(train(?:ing)?|val(?:id(?:ation)?)?|test(?:ing)?)(?:annot|val)?(?![a-z])")
+
+
+def is_litter(name: str) -> bool:
+    return name.startswith(".") or name.lower() in _LITTER
+
+
+def files_under(folder: Path) -> list[Path]:
+    files = []
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        folders[:] = [name for name in folders if not is_litter(name)]
+        files += [Path(parent, name) for name in names if not is_litter(name)]
+    return sorted(files)
+
+
+def name_key(name: str) -> str:
+    """Equal for the spellings that Windows and macOS take for one file."""
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def _shared_start(first: Sequence[str], second: Sequence[str]) -> int:
+    pairs = list(zip(first, second, strict=False))
+    return next((place for place, (a, b) in enumerate(pairs) if a != b), len(pairs))
+
+
+class DataFolder:
+    def __init__(self, source: Path) -> None:
+        """`source` is the folder, or one of its annotation files, which then settles any doubt between files."""
+        if not source.exists():
+            raise InputError(f"The data folder {source} does not exist.")
+        self.source = source
+        self.chosen = source.absolute() if source.is_file() else None
+        self.root = self.chosen.parent if self.chosen else source
+        if self.chosen and self.root.name.lower() in ("annotations", "labels"):
+            self.root = self.root.parent
+        self.files = files_under(self.root)
+        self.notes: list[str] = []
+        pictures = self.with_suffix(*IMAGE_SUFFIXES)
+        self.masks = [path for path in pictures if self._is_mask(path)]
+        self.images = sorted({*pictures} - {*self.masks})
+
+    def with_suffix(self, *suffixes: str) -> list[Path]:
+        return [path for path in self.files if path.suffix.lower() in suffixes]
+
+    def named(self, *names: str) -> Path | None:
+        """The file nearest the top that has the first of these names to occur."""
+        found = [path for path in self.files if path.name.lower() in names]
+        return min(found, key=lambda path: (names.index(path.name.lower()), len(path.parts)), default=None)
+
+    def parts(self, path: Path) -> list[str]:
+        return [name_key(part) for part in path.relative_to(self.root).parts]
+
+    def subset_of(self, path: Path, *, by_name: bool = False) -> Subset:
+        """From the folders that hold a file and, for a list of many images, from its own name first."""
+        *folders, name = self.parts(path)
+        for part in [name, *folders] if by_name else folders:
+            if word := _SPLIT_WORD.search(part):
+                return subset_named(word[1]) or Subset.NONE
+        return Subset.NONE
+
+    def by_subset(self, lists: Sequence[Path]) -> dict[Subset, Path]:
+        """One file for each split. A file of no split counts only if no other has one."""
+        groups = defaultdict(list)
+        for path in lists:
+            groups[self.subset_of(path, by_name=True)].append(path)
+        if self.chosen in groups.get(Subset.NONE, ()):
+            return {Subset.NONE: self.chosen}
+        if len(groups) > 1 and (others := groups.pop(Subset.NONE, None)):
+            self.pass_over(others, "files belong to no split")
+        for subset, paths in groups.items():
+            if self.chosen in paths:
+                groups[subset] = [self.chosen]
+            elif len(paths) > 1:
+                raise InputError(
+                    f"{self.root} has several files that label the same split: {self.listing(paths)}. "
+                    "Keep one, or name it as --data."
+                )
+        return {subset: paths[0] for subset, paths in groups.items()}
+
+    def find_image(self, name: str, named_in: Path, subset: Subset = Subset.NONE) -> Path | None:
+        """`name` may lack its suffix, use backslashes, or be a path on the machine that exported the data."""
+        *folders, file = [name_key(part) for part in PurePosixPath(name.strip().replace("\\", "/")).parts] or [""]
+
+        def shared_folders(path: Path) -> int:
+            return _shared_start(folders[::-1], self.parts(path)[-2::-1])
+
+        found = self._images_by_name.get(file, [])
+        # A namesake elsewhere must not stand in for a missing file.
+        if folders and folders[-1] in self._image_folders:
+            found = [path for path in found if shared_folders(path)]
+        if subset in self._image_subsets:
+            found = [
+                path for path in found if self.subset_of(path) in (subset, Subset.NONE) or shared_folders(path) > 1
+            ] or [path for path in found if folders and subset_named(folders[0]) == self.subset_of(path)]
+
+        def fit(path: Path) -> tuple[int, bool, int]:
+            nearness = _shared_start(named_in.parts, path.parts)
+            return shared_folders(path), self.subset_of(path) == subset, nearness
+
+        best = [path for path in found if fit(path) == max(map(fit, found))] if len(found) > 1 else found
+        if len(best) > 1:
+            raise InputError(f"{named_in} names '{name}', which may be {self.listing(best)}. Give more of its path.")
+        return best[0] if best else None
+
+    def find_images(self, names: Iterable[str], named_in: Path, subset: Subset = Subset.NONE) -> dict[str, Path]:
+        found = {name: self.find_image(name, named_in, subset) for name in dict.fromkeys(names)}
+        if missing := [name for name, path in found.items() if path is None]:
+            raise InputError(
+                f"{named_in} lists {len(missing)} images that are not under {self.root}: {some_of(missing, 3)}."
+            )
+        return {name: path for name, path in found.items() if path}
+
+    def listed_images(self, listing: Path, subset: Subset) -> list[Path]:
+        """From a file with an image on each line. What follows an image's name, such as its mask's, is not read."""
+        lines = [line.strip(' \t\xa0,;"') for line in read_text(listing).splitlines()]
+        lines = [line for line in lines if line and line.split()[0] != "#"]
+        names = [line if self.find_image(line, listing, subset) else line.split()[0] for line in lines]
+        return list(dict.fromkeys(self.find_images(names, listing, subset).values()))
+
+    def split_lists(self, *folder_names: str) -> dict[Subset, Path]:
+        """train.txt and its like, from the first of these folders that has any. "" is the top."""
+        for name in folder_names:
+            texts = [path for path in self.with_suffix(".txt") if ["", *self.parts(path)][-2] == name]
+            lists = [path for path in texts if subset_named(path.stem)]
+            if not any(subset_named(path.stem) == Subset.TRAINING for path in lists):
+                lists += [path for path in texts if path.stem.lower() == "trainval"]
+            if lists:
+                return self.by_subset(lists)
+        return {}
+
+    def pass_over(self, paths: Sequence[Path], what: str) -> None:
+        if paths:
+            self.notes.append(f"{len(paths)} {what} and were passed over: {self.listing(paths)}.")
+
+    def listing(self, paths: Iterable[Path]) -> str:
+        return some_of((path.relative_to(self.root) for path in paths), 3)
+
+    def contents(self) -> str:
+        """What was found, for a message about a layout that cannot be read."""
+        kinds = Counter(path.suffix.lower() for path in self.files if path.suffix.lower() not in IMAGE_SUFFIXES)
+        counts = {"images": len(self.images), "masks": len(self.masks)}
+        counts |= {f"{suffix or 'other'} files": count for suffix, count in kinds.most_common(4)}
+        found = ", ".join(f"{count} {kind}" for kind, count in counts.items() if count)
+        return f"{self.root} holds {found or 'no files'}."
+
+    def _is_mask(self, path: Path) -> bool:
+        *folders, name = self.parts(path)
+        return any(map(_MASK_FOLDER.fullmatch, folders)) or name.endswith("_mask.png")
+
+    @cached_property
+    def _images_by_name(self) -> dict[str, list[Path]]:
+        found = defaultdict(list)
+        for path in self.images:
+            found[name_key(path.name)].append(path)
+            found[name_key(path.stem)].append(path)
+        return found
+
+    @cached_property
+    def _image_folders(self) -> set[str]:
+        return {name_key(path.parent.name) for path in self.images if path.parent != self.root}
+
+    @cached_property
+    def _image_subsets(self) -> set[Subset]:
+        return set(map(self.subset_of, self.images)) - {Subset.NONE}

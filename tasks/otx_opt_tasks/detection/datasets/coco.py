@@ -1,0 +1,88 @@
+"""COCO's JSON, as COCO itself, CVAT and Roboflow lay it out."""
+
+import re
+from collections import defaultdict
+from pathlib import Path
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from otx_opt import DataFolder, DatasetEntity, InputError, label_key, read_text, some_of
+from otx_opt_tasks.detection.datasets.collector import Annotation, Collector
+
+_OTHER_KINDS = re.compile(r"captions|image_info|labels_|panoptic|person_keypoints|stuff")
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+class _Image(_Record):
+    id: str
+    file_name: str
+    width: float = 0
+    height: float = 0
+
+
+class _Category(_Record):
+    id: int
+    name: str
+
+
+class _Annotation(_Record):
+    image_id: str
+    category_id: int
+    bbox: tuple[float, float, float, float]
+    iscrowd: bool | None = False
+
+
+class _File(_Record):
+    images: list[_Image]
+    categories: list[_Category]
+    annotations: list[_Annotation] = []
+
+
+def files_in(folder: DataFolder) -> list[Path]:
+    files = [path for path in folder.with_suffix(".json") if path == folder.chosen or not _OTHER_KINDS.match(path.name)]
+    return [path for path in files if all(key in path.read_bytes() for key in (b'"images"', b'"categories"'))]
+
+
+def read(folder: DataFolder, files: list[Path]) -> DatasetEntity:
+    contents = {subset: (path, _parse(path)) for subset, path in folder.by_subset(files).items()}
+    # Files that were exported one by one may number the same classes differently, so names are what count.
+    categories: dict[str, _Category] = {}
+    for _, (_, content) in sorted(contents.items()):
+        for category in content.categories:
+            categories.setdefault(label_key(category.name), category)
+    ordered = sorted(categories, key=lambda key: categories[key].id)
+
+    collector = Collector(folder)
+    for subset, (path, content) in contents.items():
+        places = {category.id: ordered.index(label_key(category.name)) for category in content.categories}
+        by_image: dict[str, list[Annotation]] = defaultdict(list)
+        for each in content.annotations:
+            left, top, width, height = each.bbox
+            if each.category_id not in places:
+                raise InputError(f"{path} has a box of category {each.category_id}, which it does not list.")
+            corners = (left, top, left + width, top + height)
+            by_image[each.image_id].append((corners, places[each.category_id], bool(each.iscrowd)))
+        ids = {image.id for image in content.images}
+        if len(ids) < len(content.images):
+            raise InputError(f"{path} gives several images the same id.")
+        if unknown := by_image.keys() - ids:
+            raise InputError(f"{path} has boxes for images that it does not list, with the ids {some_of(unknown, 3)}.")
+        paths = folder.find_images((image.file_name for image in content.images), path, subset)
+        for image in content.images:
+            collector.add_pixels(paths[image.file_name], subset, by_image[image.id], (image.width, image.height))
+    numbers = [categories[key].id for key in ordered]
+    return collector.dataset(
+        [categories[key].name for key in ordered], numbers if len(set(numbers)) == len(numbers) else None
+    )
+
+
+def _parse(path: Path) -> _File:
+    try:
+        return _File.model_validate_json(read_text(path))
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(map(str, first["loc"]))
+        raise InputError(f"{path} is not valid COCO JSON. {place}{': ' if place else ''}{first['msg']}.") from error

@@ -1,0 +1,131 @@
+"""YOLO: a text file for each image, as Ultralytics, Roboflow and Darknet lay them out."""
+
+import re
+from collections import defaultdict
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from otx_opt import DataFolder, DatasetEntity, InputError, Row, Subset, name_key, read_text, read_yaml, subset_named
+from otx_opt_tasks.common.labels import MOST_CLASSES, NAME_FILES, read_labels
+from otx_opt_tasks.detection.datasets.collector import Annotation, Collector
+
+_BOX_LINE = re.compile(rb"^\W*\d+(\.0*)?(\s+[-\d.,eE]+){4}", re.MULTILINE)
+_SLACK = 1.05
+
+
+def files_in(folder: DataFolder) -> list[Path]:
+    """The description first, if there is one."""
+    stems = {name_key(image.stem) for image in folder.images}
+    texts = [
+        path
+        for path in folder.with_suffix(".txt")
+        if path.name.lower() not in NAME_FILES
+        and (name_key(path.stem) in stems or _BOX_LINE.match(path.read_bytes()[:200]))
+    ]
+    if not any(_BOX_LINE.search(path.read_bytes()) for path in texts):
+        return []
+    return [path for path in folder.with_suffix(".yaml", ".yml") if b"names" in path.read_bytes()] + texts
+
+
+def read(folder: DataFolder, files: list[Path]) -> DatasetEntity:
+    descriptions = [path for path in files if path.suffix.lower() != ".txt"]
+    if len(descriptions) > 1 and folder.chosen not in descriptions:
+        raise InputError(f"{folder.root} has several YOLO files: {folder.listing(descriptions)}. Name one as --data.")
+    described = folder.chosen if folder.chosen in descriptions else next(iter(descriptions), None)
+    config = {str(key).lower(): value for key, value in read_yaml(described).items()} if described else {}
+    listing = folder.named(*NAME_FILES)
+    names = _names(config, described) if described else read_labels(listing, ()).names if listing else None
+
+    texts = {path: _image_of(folder, path) for path in files if path not in descriptions}
+    if missing := [path for path, image in texts.items() if image is None]:
+        raise InputError(f"{len(missing)} label files have no image under {folder.root}: {folder.listing(missing)}.")
+    labelled: dict[Path | None, Path] = {}
+    for path, image in texts.items():
+        if labelled.setdefault(image, path) != path:
+            raise InputError(f"{labelled[image]} and {path} are both for {image}. Keep one.")
+
+    collector, splits = Collector(folder), _splits(folder, config, described)
+    for subset, images in splits.items():
+        for image in images:
+            collector.add_shares(image, subset, _annotations(labelled[image], names) if image in labelled else ())
+    if bare := [image for images in splits.values() for image in images if image not in labelled]:
+        folder.notes.append(f"{len(bare)} images have no label file, and count as empty: {folder.listing(bare)}.")
+    return collector.dataset(names)
+
+
+def _image_of(folder: DataFolder, text: Path) -> Path | None:
+    *parents, _ = folder.parts(text)
+    subset = folder.subset_of(text)
+    mirrored = "/".join(["images" if part == "labels" else part for part in parents] + [text.stem])
+    return folder.find_image(mirrored, text, subset) or (
+        None if "labels" in parents[:-1] else folder.find_image(text.stem, text, subset)
+    )
+
+
+def _names(config: dict[str, Any], path: Path) -> list[str]:
+    names = config.get("names")
+    if isinstance(names, dict) and {str(key) for key in names} == {str(index) for index in range(len(names))}:
+        names = [names[key] for key in sorted(names, key=int)]
+    if not isinstance(names, list) or not names:
+        raise InputError(f"{path}: `names` should list the classes, or map 0, 1, 2 and so on to them.")
+    if unquoted := [index for index, name in enumerate(names) if type(name) not in (str, int)]:
+        raise InputError(f"{path}: YAML does not read the name of class {unquoted[0]} as text. Put it in quotes.")
+    return [str(name) for name in names]
+
+
+def _splits(folder: DataFolder, config: dict[str, Any], described: Path | None) -> dict[Subset, list[Path]]:
+    by_folder: dict[Subset, list[Path]] = defaultdict(list)
+    for image in folder.images:
+        by_folder[folder.subset_of(image)].append(image)
+    entries = {subset: value for key, value in config.items() if (subset := subset_named(key)) and value}
+    if not entries:
+        lists = folder.split_lists("")
+        return {subset: folder.listed_images(path, subset) for subset, path in lists.items()} or by_folder
+
+    splits = {}
+    for subset, value in entries.items():
+        places = value if isinstance(value, list) else [value]
+        # Roboflow's `../valid/images` may be in a folder that has been renamed since.
+        splits[subset] = [image for place in places for image in _images_at(folder, str(place), subset)]
+        splits[subset] = splits[subset] or by_folder[subset]
+        if not splits[subset] and subset != Subset.TESTING:
+            raise InputError(f"{described} names {value}, and there are no such images under {folder.root}.")
+    if splits.get(Subset.VALIDATION) == splits.get(Subset.TRAINING):
+        splits.pop(Subset.VALIDATION, None)
+    return splits
+
+
+def _images_at(folder: DataFolder, place: str, subset: Subset) -> list[Path]:
+    """The path may be relative to anything, or from another machine, so its longest ending that exists counts."""
+    parts = [name_key(part) for part in PurePosixPath(place.replace("\\", "/")).parts if part not in ("/", "..")]
+    if parts and parts[-1].endswith(".txt"):
+        listing = folder.named(parts[-1])
+        return folder.listed_images(listing, subset) if listing else []
+    for start in range(max(len(parts), 1)):
+        ending = "".join(f"/{part}" for part in parts[start:]) + "/"
+        if start and ending == "/images/":
+            break
+        if found := [image for image in folder.images if ending in "/" + "/".join(folder.parts(image))]:
+            return found
+    return []
+
+
+def _annotations(path: Path, names: list[str] | None) -> list[Annotation]:
+    found: list[Annotation] = []
+    for number, line in enumerate(read_text(path).splitlines(), 1):
+        if not (row := Row(path, number, line.split())).cells:
+            continue
+        label, *values = (row.number(column) for column in range(len(row.cells)))
+        if len(values) < 4 or len(values) % 2:
+            raise row.error(f"it has {len(row.cells)} numbers. Valid: `class x y width height`, or a polygon")
+        if max(values) > _SLACK:
+            raise row.error(f"{max(values):g} is not a share of the image's size, between 0 and 1")
+        if label != int(label) or not 0 <= label < (len(names) if names else MOST_CLASSES):
+            raise row.error(
+                f"there is no class {label:g}. They count from 0" + (f" to {len(names) - 1}" if names else "")
+            )
+        x, y, width, height = values[:4]
+        box = (x - width / 2, y - height / 2, x + width / 2, y + height / 2)
+        outline = (min(values[::2]), min(values[1::2]), max(values[::2]), max(values[1::2]))
+        found.append((box if len(values) == 4 else outline, int(label), False))
+    return found

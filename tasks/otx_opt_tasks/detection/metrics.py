@@ -1,0 +1,150 @@
+"""COCO's mean average precision, and the confidence threshold with the best F-measure."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from otx_opt import Deviation, Metric
+from otx_opt_tasks.common import calibration, sanity
+from otx_opt_tasks.detection.boxes import LABEL, SCORE, Objects, as_array, best_fits, overlaps
+
+_LEAST_MAP50 = 1
+_SAME_OBJECT = 0.3
+
+
+class MeanAveragePrecision(Metric):
+    def __init__(self, name: str, thresholds: np.ndarray) -> None:
+        self.name, self._thresholds = name, thresholds
+
+    def score(self, outputs: np.ndarray, targets: Sequence[Objects]) -> float:
+        return float(np.mean([score for _, score in self.class_scores(outputs, targets).values()] or 0))
+
+    def class_scores(self, outputs: np.ndarray, targets: Sequence[Objects]) -> dict[int, tuple[int, float]]:
+        from faster_coco_eval import COCO, COCOeval_faster
+
+        images = Counter(label for objects in targets for label in {box.label for box in objects if not box.crowd})
+        if not images:
+            return {}
+
+        def as_coco(records: list[dict[str, object]]) -> COCO:
+            return COCO(
+                {
+                    "images": [{"id": index} for index in range(len(targets))],
+                    "categories": [{"id": label} for label in sorted(images)],
+                    "annotations": [record | {"id": number} for number, record in enumerate(records, 1)],
+                }
+            )
+
+        truth = [
+            _record(index, box, box.label) | {"iscrowd": int(box.crowd)}
+            for index, objects in enumerate(targets)
+            for box in objects
+        ]
+        found = [
+            _record(index, row, int(row[LABEL])) | {"score": row[SCORE]}
+            for index, rows in enumerate(outputs)
+            for row in _real(rows).tolist()
+        ]
+        evaluation = COCOeval_faster(as_coco(truth), as_coco(found), "bbox", print_function=lambda *_: None)
+        evaluation.params.iouThrs, evaluation.params.maxDets = self._thresholds, [outputs.shape[1]]
+        evaluation.params.areaRng, evaluation.params.areaRngLbl = evaluation.params.areaRng[:1], ["all"]
+        evaluation.evaluate()
+        evaluation.accumulate()
+        precision = evaluation.eval["precision"][..., 0, 0]
+        return {
+            label: (images[label], 100 * float(precision[..., place].mean()))
+            for place, label in enumerate(sorted(images))
+        }
+
+    def deviation(self, original: np.ndarray, outputs: np.ndarray, targets: Sequence[Objects]) -> Deviation:
+        """Pairs the two models' detections. A pair costs for its change of rank, and for how far its box moved.
+
+        A move is taken to be independent of the original's own error, so that the two add as squares.
+        """
+        from scipy.optimize import linear_sum_assignment
+
+        scores, fits = _scores_and_fits(original, targets)
+        chance = calibration.platt_scaling(calibration.logit(scores), fits > 0)
+        errors = np.quantile(1 - fits[fits > 0], np.linspace(0.02, 0.98, 25)) if fits.any() else np.zeros(1)
+        counts = Counter(box.label for objects in targets for box in objects if not box.crowd)
+        worth = {label: 100 * len(targets) / (count * len(counts)) for label, count in counts.items()}
+
+        def credit(moves: np.ndarray) -> np.ndarray:
+            """The share of the IoU thresholds that a found object passes, with their steps smoothed."""
+            low, high = self._thresholds[0] - 0.05, self._thresholds[-1] + 0.05
+            return ((1 - np.hypot(errors, moves[:, None]) - low) / (high - low)).clip(0, 1).mean(1)
+
+        def cost(before: np.ndarray, after: np.ndarray) -> float:
+            p, q = (chance(calibration.logit(each[:, SCORE])) for each in (before, after))
+            weights = [np.array([worth.get(label, 0) for label in each[:, LABEL]]) for each in (before, after)]
+            fit = overlaps(before, after) * (before[:, None, LABEL] == after[:, LABEL])
+            affinity = np.where(fit > _SAME_OBJECT, fit * np.sqrt(p[:, None] * q), 0)
+            ours, theirs = linear_sum_assignment(affinity, maximize=True)
+            ours, theirs = (each[affinity[ours, theirs] > 0] for each in (ours, theirs))
+            partners, new = np.zeros_like(p), np.ones(len(q), bool)
+            partners[ours], new[theirs] = q[theirs], False
+            ranks = weights[0] @ calibration.rank_cost(p, partners)
+            ranks += weights[1][new] @ calibration.rank_cost(0 * q[new], q[new])
+            whole = credit(np.zeros(1))[0]
+            moves = weights[0][ours] @ (np.minimum(p, partners)[ours] * (whole - credit(1 - fit[ours, theirs])))
+            return whole * ranks + moves
+
+        return Deviation(np.array([cost(_real(a), _real(b)) for a, b in zip(original, outputs, strict=True)]))
+
+    def check_baseline(self, outputs: np.ndarray, targets: Sequence[Objects], labels: Sequence[str]) -> None:
+        answers, truth = [], []
+        for rows, objects in zip(map(_real, outputs), map(as_array, targets), strict=True):
+            for fits, label in zip(overlaps(objects, rows), objects[:, 4], strict=True):
+                if (fits >= 0.5).any():
+                    answers.append(int(rows[(fits >= 0.5).argmax(), LABEL]))
+                    truth.append(int(label))
+        if truth:
+            sanity.check_not_swapped(np.array(answers), np.array(truth), labels)
+        score = MAP50.score(outputs, targets)
+        # With all classes shifted by one, objects are found but almost never named rightly.
+        if score < _LEAST_MAP50 or np.mean(np.equal(answers, truth)) < 0.1:
+            raise sanity.no_better_than_chance(score, _LEAST_MAP50)
+
+
+MAP = MeanAveragePrecision("mAP", np.linspace(0.5, 0.95, 10))
+MAP50 = MeanAveragePrecision("mAP50", np.array([0.5]))
+
+
+def best_threshold(outputs: np.ndarray, targets: Sequence[Objects]) -> float:
+    """Halfway between the last score that the best F-measure keeps and the first that it drops."""
+    scores, fits = _scores_and_fits(outputs, targets)
+    if not fits.any():
+        return 0.5
+    order = np.argsort(-scores)
+    objects = sum(len(as_array(each)) for each in targets)
+    ranked = np.append(scores[order], 0)
+    f_measure = 2 * np.cumsum(fits[order] > 0) / (np.arange(1, len(order) + 1) + objects)
+    last = int(np.where(ranked[:-1] > ranked[1:], f_measure, 0).argmax())  # no threshold parts equal scores
+    return float(ranked[last : last + 2].mean())
+
+
+def _scores_and_fits(outputs: np.ndarray, targets: Sequence[Objects]) -> tuple[np.ndarray, np.ndarray]:
+    """Of all detections but those that only find a crowd."""
+    scores, fits = [], []
+    for rows, objects in zip(map(_real, outputs), targets, strict=True):
+        fit, counted = best_fits(rows, as_array(objects)), np.ones(len(rows), bool)
+        for box in objects:
+            if box.crowd:
+                centres = (rows[:, :2] + rows[:, 2:4]) / 2
+                inside = ((centres >= box[:2]) & (centres <= box[2:4])).all(1)
+                counted &= (fit > 0) | ~inside | (rows[:, LABEL] != box.label)
+        scores.append(rows[counted, SCORE])
+        fits.append(fit[counted])
+    return np.concatenate(scores), np.concatenate(fits)
+
+
+def _real(rows: np.ndarray) -> np.ndarray:
+    return rows[rows[:, SCORE] > 0]
+
+
+def _record(image: int, corners: Sequence[float], label: int) -> dict[str, object]:
+    """IoU does not depend on the image's size, so shares serve as pixels."""
+    left, top, right, bottom = corners[:4]
+    width, height = right - left, bottom - top
+    return {"image_id": image, "category_id": label, "bbox": [left, top, width, height], "area": width * height}

@@ -1,0 +1,134 @@
+"""The task. torch is imported only where it is needed, so that `evaluate` and `predict` start quickly."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from otx_opt import BaseTask, DatasetEntity, LabelSchemaEntity, Metric, ModelTemplate, Outputs, Region, some_of
+from otx_opt_tasks.detection import datasets
+from otx_opt_tasks.detection.boxes import LABEL, SCORE, Objects, seen_in
+from otx_opt_tasks.detection.metrics import MAP, MAP50, best_threshold
+
+if TYPE_CHECKING:
+    import openvino as ov
+    from torch import Tensor, nn
+
+    from otx_opt import Description, Network
+
+
+class DetectionTask(BaseTask):
+    """Object detection, scored by COCO's mAP."""
+
+    name = "detection"
+    domain = "DETECTION"
+    output_names = ("boxes", "labels")
+    needs_whole_image = True
+    smallest_crop = 0.6  # a detector knows its objects at the sizes that they have
+
+    @classmethod
+    def read_dataset(cls, source: Any, labels: Path | None = None) -> DatasetEntity:
+        return datasets.read(source, labels)
+
+    @classmethod
+    def match_labels(cls, dataset: DatasetEntity, known: LabelSchemaEntity | None, classes: int) -> DatasetEntity:
+        return datasets.in_model_order(dataset, known, classes)
+
+    def target_in(self, target: Objects, region: Region) -> Objects:
+        return seen_in(target, region)
+
+    @classmethod
+    def known_models(cls) -> list[str]:
+        from otx_opt_tasks.detection.models import LOADER
+
+        return LOADER.specs()
+
+    def load_network(self, template: ModelTemplate, new_head: int | None = None) -> Network:
+        from otx_opt_tasks.detection.models import LOADER
+
+        return LOADER.load(template, new_head)
+
+    def rebuild_module(self, architecture: dict[str, Any], own_model: str | nn.Module | None) -> nn.Module:
+        from otx_opt_tasks.detection.models import LOADER
+
+        return LOADER.rebuild(architecture, own_model)
+
+    def count_classes(self, network: Network) -> int:
+        from otx_opt_tasks.detection.models import count_classes
+
+        return count_classes(network)
+
+    def finish(self, network: Network, raw: ov.Output) -> list[ov.Output]:
+        from otx_opt_tasks.detection.models.graphs import boxes_and_labels
+
+        return boxes_and_labels(network, raw)
+
+    def loss(self, network: Network, outputs: Tensor, targets: Sequence[Objects]) -> Tensor:
+        detector: Any = network.torch_module
+        return detector.loss(outputs, targets, network.preprocessing.input_size)
+
+    def distillation_loss(self, network: Network, outputs: Tensor, teacher: Tensor, temperature: float) -> Tensor:
+        detector: Any = network.module
+        if detector is None:  # an exported file gives only its final detections
+            return (outputs - teacher)[..., SCORE].square().sum() / len(outputs)
+        return detector.distillation_loss(outputs, teacher)
+
+    @classmethod
+    def metrics(cls, label_schema: LabelSchemaEntity) -> Sequence[Metric]:
+        return [MAP, MAP50]
+
+    @classmethod
+    def summarize(cls, outputs: Iterable[Outputs], targets: Sequence[Any], description: Description) -> np.ndarray:
+        return np.stack([_detections(each, description) for each in outputs])
+
+    @classmethod
+    def tune(cls, outputs: np.ndarray, targets: Sequence[Objects]) -> dict[str, float]:
+        return {"confidence_threshold": best_threshold(outputs, targets)}
+
+    @classmethod
+    def model_info(cls, description: Description) -> dict[str, str]:
+        return {"model_type": "ssd"} | {key: str(value) for key, value in description.settings.items()}
+
+    @classmethod
+    def decode(cls, outputs: Outputs, description: Description, size: tuple[int, int]) -> dict[str, Any]:
+        rows, names = _detections(outputs, description), description.label_schema.names
+        return {
+            "objects": [
+                {
+                    "label": names[int(row[LABEL])],
+                    "score": float(row[SCORE]),
+                    "box": (row[:4] * (size * 2)).round(1).tolist(),
+                }
+                for row in rows[rows[:, SCORE] > description.settings["confidence_threshold"]]
+            ]
+        }
+
+    @classmethod
+    def caption(cls, prediction: dict[str, Any]) -> str:
+        counts = Counter(each["label"] for each in prediction["objects"])
+        return some_of(f"{count} {label}" for label, count in counts.most_common()) or "no objects"
+
+    @classmethod
+    def draw(cls, image: Image.Image, prediction: dict[str, Any], description: Description) -> Image.Image:
+        drawn, schema, unit = image.copy(), description.label_schema, max(round(max(image.size) / 320), 1)
+        pen, font = ImageDraw.Draw(drawn), ImageFont.load_default(8 * unit)
+        for found in reversed(prediction["objects"]):
+            color, text = schema.color(schema.names.index(found["label"])), f"{found['label']} {found['score']:.2f}"
+            pen.rectangle(found["box"], outline=color, width=unit)
+            pen.rectangle(pen.textbbox(found["box"][:2], text, font), fill=color)
+            pen.text(found["box"][:2], text, "black", font)
+        return drawn
+
+
+def _detections(outputs: Outputs, description: Description) -> np.ndarray:
+    """From `boxes` and `labels`, which come best first."""
+    height, width = description.preprocessing.input_size
+    rows = np.column_stack([outputs[0][0] / (width, height, width, height, 1), outputs[1][0]]).astype(np.float32)
+    rows[:, :4] = rows[:, :4].clip(0, 1)
+    rows[:, 2:4] = np.maximum(rows[:, 2:4], rows[:, :2])
+    return rows

@@ -1,0 +1,200 @@
+"""Images with masks, and bringing their classes into the model's order."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from otx_opt import (
+    DataFolder,
+    DatasetEntity,
+    DatasetItemEntity,
+    InputError,
+    LabelEntity,
+    LabelSchemaEntity,
+    Subset,
+    image_size,
+    label_key,
+    name_key,
+)
+from otx_opt_tasks.common import labels
+from otx_opt_tasks.common.torch_data import read_pairs
+from otx_opt_tasks.segmentation.legends import Legend, find_legend
+from otx_opt_tasks.segmentation.masks import IGNORED, VOID, Mask, mask_values, read_mask
+
+_VALID = (
+    "Valid: images/ and masks/ with files of the same names, in or above train/, val/ and test/; "
+    "Pascal VOC's SegmentationClass; or Cityscapes' labelTrainIds."
+)
+_AFFIXES = re.compile(r"^(image|img|mask|gt|label)[_-]|[_-](mask|gt|label|seg|l|leftimg8bit|gtfine_labeltrainids)$")
+_OTHER_MASKS = re.compile(r"segmentationobject|_gtfine_(?!labeltrainids)")
+_VOID_NAMES = {"void", "unlabelled", "unlabeled", "ignore", "ignored"}
+
+
+def read(source: Any, labels_file: Path | None) -> DatasetEntity:
+    if isinstance(source, str | Path):
+        dataset, legend = _read_folder(DataFolder(Path(source)))
+    else:
+        items, names = read_pairs(source, _torch_mask, "(image, mask)")
+        dataset, legend = DatasetEntity(items), Legend([LabelEntity(name) for name in names or ()])
+
+    values = {value for item in dataset for value in item.target.values}
+    # Two-class masks are usually saved black and white.
+    white = 1 if values == {0, VOID} and len(legend.labels) in (0, 2) else IGNORED
+    if len(legend.labels) <= VOID:
+        dataset = _mapped(dataset, lambda value: white if value == VOID else value)
+    if not _used(dataset):
+        raise InputError(f"The masks of {dataset.folder or 'the dataset'} give no pixel a class.")
+    if not legend.labels and not labels_file:
+        return labels.numbered(dataset, max(_used(dataset)) + 1, {}, None)
+    order = labels.read_labels(labels_file, [label.name for label in legend.labels]) if labels_file else None
+    dataset.label_schema = LabelSchemaEntity(legend.labels) if legend.labels or not order else order
+    names = dataset.label_schema.names
+    dataset = _ignoring(dataset, [index for index, name in enumerate(names) if label_key(name) in _VOID_NAMES])
+    if order and legend.labels:
+        named = _used(dataset) & set(range(len(names)))
+        moved = dict(enumerate(labels.positions(dataset.label_schema.names, named, order, labels_file)))
+        # A value that has no name stays out of range, for the check that follows `ignore_value`.
+        dataset = _mapped(dataset, lambda index: moved.get(index, len(order.labels)))
+        dataset.label_schema = order
+    return replace(dataset, labels_file=labels_file, in_model_order=bool(labels_file))
+
+
+def configured(dataset: DatasetEntity, ignore_value: int | None) -> DatasetEntity:
+    if ignore_value is not None:
+        masks = [item.target for item in dataset]
+        classes = {mask.classes[mask.values.index(ignore_value)] for mask in masks if ignore_value in mask.values}
+        dataset = _ignoring(dataset, list(classes - {IGNORED}))
+        if dataset.labels_are_partial:
+            dataset = labels.numbered(dataset, max(_used(dataset), default=0) + 1, {}, None)
+    count = len(dataset.label_schema.labels)
+    for item in dataset:
+        if (largest := max(item.target.classes)) >= count:
+            value = item.target.values[item.target.classes.index(largest)]
+            raise InputError(
+                f"The mask of {item.media if isinstance(item.media, Path) else 'an image'} has the value {value}, "
+                f"and there are {count} classes, counted from 0. To leave such pixels out, "
+                f"set task_options.ignore_value={value}."
+            )
+    return dataset
+
+
+def in_model_order(dataset: DatasetEntity, known: LabelSchemaEntity | None, classes: int) -> DatasetEntity:
+    labels.check_count(known, classes)
+    own, used = dataset.label_schema.labels, _used(dataset)
+    real = [index for index, label in enumerate(own) if label_key(label.name) not in _VOID_NAMES]
+    if known and not dataset.in_model_order and labels.share_a_name((own[index].name for index in used), known):
+        names = dataset.label_schema.names
+        moved, schema = labels.positions(names, used, known, f"the model, with its {classes} classes,"), known
+    elif len(own) == classes or (len(own) < classes and dataset.labels_are_partial):
+        moved, schema = list(range(len(own))), labels.completed(own, known, classes)
+    elif len(real) == classes:  # the model has no output for the void
+        moved = [real.index(index) if index in real else IGNORED for index in range(len(own))]
+        schema = LabelSchemaEntity([own[index] for index in real])
+    elif len(own) + 1 == classes and any(IGNORED in item.target.classes for item in dataset):
+        moved, schema = (
+            list(range(len(own))),
+            LabelSchemaEntity([*own, known.labels[-1] if known else LabelEntity("void")]),
+        )
+    else:
+        raise labels.other_count(dataset, classes)
+    return labels.with_targets(_mapped(dataset, moved.__getitem__), lambda mask: mask, schema)
+
+
+def _read_folder(folder: DataFolder) -> tuple[DatasetEntity, Legend]:
+    files = [path for path in folder.masks if not _OTHER_MASKS.search("/".join(folder.parts(path)))]
+    if not files or not folder.images:
+        raise InputError(f"No images with class masks were found. {folder.contents()} {_VALID}")
+    masks, legend = _pair(folder, files), find_legend(folder)
+    splits: dict[Subset, list[Path]] = defaultdict(list)
+    for subset, listing in folder.split_lists("segmentation", "splits", "").items():
+        splits[subset] = folder.listed_images(listing, subset)
+    # VOC has masks for only some of its images.
+    every = masks if any("segmentationclass" in folder.parts(path) for path in files) else folder.images
+    for image in every if not splits else ():
+        splits[folder.subset_of(image)].append(image)
+
+    items = []
+    for subset, images in splits.items():
+        bare = [image for image in images if image not in masks]
+        if bare and (subset != Subset.TESTING or len(bare) < len(images)):
+            raise InputError(f"{len(bare)} images in {folder.root} have no mask: {folder.listing(bare)}.")
+        items += [DatasetItemEntity(each, _file_mask(each, masks[each], legend), subset) for each in images if not bare]
+    folder.pass_over(sorted({*folder.images} - {item.media for item in items}), "images are unlisted or have no mask")
+    return DatasetEntity(items, folder=folder.source, notes=folder.notes), legend
+
+
+def _pair(folder: DataFolder, files: Sequence[Path]) -> dict[Path, Path]:
+    """Each image's mask."""
+    namesakes = defaultdict(list)
+    for image in folder.images:
+        namesakes[_AFFIXES.sub("", name_key(image.stem))].append(image)
+    masks: dict[Path, Path] = {}
+    missing = []
+    for mask in files:
+        subset, parts = folder.subset_of(mask), {*folder.parts(mask)}
+        found = namesakes[_AFFIXES.sub("", name_key(mask.stem))]
+        found = [
+            image for image in found if folder.subset_of(image) == subset or not subset or not folder.subset_of(image)
+        ]
+        fits = {image: (len(parts & {*folder.parts(image)[:-1]}), image.stem == mask.stem) for image in found}
+        best = [image for image in found if fits[image] == max(fits.values())]
+        if not best:
+            missing.append(mask)
+        elif len(best) > 1:
+            raise InputError(f"The mask {mask} may be for {folder.listing(best)}. Give the images different names.")
+        elif masks.setdefault(best[0], mask) != mask:
+            raise InputError(f"{masks[best[0]]} and {mask} are both masks of {best[0]}. Keep one.")
+    if missing:
+        raise InputError(f"{len(missing)} masks in {folder.root} have no image: {folder.listing(missing)}. {_VALID}")
+    return masks
+
+
+def _file_mask(image: Path, path: Path, legend: Legend) -> Mask:
+    read_file = partial(read_mask, path, legend.colors)
+    stored, (width, height) = read_file(), image_size(image)
+    # A mask may be smaller than its image, but not of another shape.
+    if abs(stored.shape[1] - stored.shape[0] * width / height) > max(1, 0.02 * stored.shape[1]):
+        raise InputError(f"The mask {path} is {stored.shape[1]}x{stored.shape[0]}, and its image is {width}x{height}.")
+    return Mask.of(read_file, stored)
+
+
+def _torch_mask(dataset: Any, index: int) -> Mask:
+    def read_item() -> np.ndarray:
+        _, mask = dataset[index]
+        if not isinstance(mask, Image.Image):
+            values = np.asarray(mask, np.float32)
+            values = values[0] if values.ndim == 3 and len(values) == 1 else values
+            mask = Image.fromarray(np.where(values < 0, np.float32(VOID), values))
+        return mask_values(mask, {}, f"of item {index}")
+
+    stored = read_item()
+    if not np.array_equal(stored, read_item()):
+        raise InputError("The dataset augments its masks at random. Give it without that: otx-opt does its own.")
+    return Mask.of(read_item, stored)
+
+
+def _ignoring(dataset: DatasetEntity, classes: Sequence[int]) -> DatasetEntity:
+    """A last class that is ignored needs no output, so it leaves the list."""
+    kept = list(dataset.label_schema.labels)
+    while len(kept) - 1 in classes:
+        kept.pop()
+    dataset = _mapped(dataset, lambda index: IGNORED if index in classes else index)
+    return replace(dataset, label_schema=LabelSchemaEntity(kept))
+
+
+def _mapped(dataset: DatasetEntity, change: Callable[[int], int]) -> DatasetEntity:
+    def changed(mask: Mask) -> Mask:
+        return replace(mask, classes=tuple(index if index == IGNORED else change(index) for index in mask.classes))
+
+    return replace(dataset, items=[replace(item, target=changed(item.target)) for item in dataset])
+
+
+def _used(dataset: DatasetEntity) -> set[int]:
+    return {index for item in dataset for index in item.target.classes} - {IGNORED}

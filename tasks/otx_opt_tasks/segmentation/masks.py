@@ -1,0 +1,85 @@
+"""Masks, by reference: each is read when it is needed, and then let go."""
+
+import hashlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from otx_opt import InputError, Region, open_image
+
+IGNORED = -1
+VOID = 255
+"""The stored value that nearly every dataset uses for pixels without a class."""
+Colors = Mapping[tuple[int, ...], int]
+
+
+@dataclass(frozen=True)
+class Mask:
+    read: Callable[[], np.ndarray] = field(repr=False)
+    """Gives the stored values."""
+    values: tuple[int, ...]
+    """Those that occur, in rising order."""
+    classes: tuple[int, ...]
+    """The class of each of them."""
+    digest: str
+    region: Region = Region()  # noqa: RUF009
+
+    @classmethod
+    def of(cls, read: Callable[[], np.ndarray], stored: np.ndarray) -> "Mask":
+        values = tuple(np.flatnonzero(np.bincount(stored.ravel())).tolist())
+        return cls(read, values, values, hashlib.sha256(stored.tobytes()).hexdigest()[:16])
+
+    def load(self, size: tuple[int, int] | None = None) -> np.ndarray:
+        """The class of each pixel of the region, at this height and width or else at its own."""
+        stored = self.read()
+        table = np.full(self.values[-1] + 1, IGNORED, np.int16)
+        table[list(self.values)] = self.classes
+        return table[resampled(stored, size, self.region) if size else stored]
+
+
+def resampled(values: np.ndarray, size: tuple[int, int], region: Region = Region()) -> np.ndarray:  # noqa: B008
+    """Nearest neighbour, to this height and width."""
+
+    def places(count: int, start: float, end: float, length: int) -> np.ndarray:
+        return ((start + (np.arange(count) + 0.5) / count * (end - start)) * length).astype(int).clip(0, length - 1)
+
+    rows = places(size[0], region.top, region.bottom, values.shape[0])
+    columns = places(size[1], region.left, region.right, values.shape[1])
+    return values[rows][:, columns[::-1] if region.mirrored else columns]
+
+
+def read_mask(path: Path, colors: Colors) -> np.ndarray:
+    with open_image(path) as file:
+        if file.format == "JPEG":
+            raise InputError(f"The mask {path} is a JPEG, whose compression makes up classes. Export masks as PNG.")
+        return mask_values(ImageOps.exif_transpose(file), colors, path)
+
+
+def mask_values(image: Image.Image, colors: Colors, source: object) -> np.ndarray:
+    """By colour if `colors` has all of the mask's. Otherwise by palette index or grey level."""
+    if image.mode in ("P", "RGB", "RGBA") and (colors or image.mode != "P"):
+        rgb = np.asarray(image.convert("RGB"), np.int32)
+        packed, inverse = np.unique(rgb @ np.int32([65536, 256, 1]), return_inverse=True)
+        used = [tuple(int(value).to_bytes(3)) for value in packed]
+        if all(color in colors for color in used):
+            return np.array([colors[color] for color in used])[inverse].reshape(rgb.shape[:2])
+        if image.mode != "P":
+            if odd := [color for color in used if len(set(color)) > 1]:
+                unknown = next(color for color in odd + used if color not in colors)
+                raise InputError(
+                    f"The mask {source} has the colour {unknown}, and nothing says which class that is. Put a "
+                    "labelmap.txt beside the data, with a line such as `road:128,64,128` for each class."
+                )
+            return rgb[..., 0]
+    values = np.asarray(image.getchannel(0) if image.mode == "LA" else image)
+    if (
+        values.ndim != 2
+        or values.min() < 0
+        or values.max() >= 2**15
+        or (values.dtype.kind == "f" and (values % 1).any())
+    ):
+        raise InputError(f"The mask {source} does not hold a class index for each pixel.")
+    return values.astype(np.int16)

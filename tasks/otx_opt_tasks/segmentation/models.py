@@ -1,0 +1,151 @@
+"""Builds segmenters from model specs."""
+
+from collections.abc import Mapping
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import openvino as ov
+import openvino.opset13 as ops
+import torch
+from torch import Tensor, nn
+from torchvision import models
+
+from otx_opt import InputError, LabelSchemaEntity, Network, Preprocessing, unknown_name
+from otx_opt_tasks.common import sources
+from otx_opt_tasks.common.exported import load_exported, only_output
+from otx_opt_tasks.common.families import (
+    ANY_SIZE,
+    Architecture,
+    Family,
+    Loader,
+    State,
+    load_fitting,
+    needs_training,
+    tensor_ending,
+)
+
+
+class Segmenter(nn.Module):
+    """Gives (images, classes, height, width) logits."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model: nn.Module = model.model if isinstance(model, Segmenter) else model
+
+    def forward(self, images: Tensor) -> Tensor:
+        logits = self.model(images)
+        if isinstance(logits, Mapping):
+            logits = logits["out" if "out" in logits else "logits"]
+        logits = logits[0] if isinstance(logits, tuple | list) else logits
+        # A single channel is the logit of the foreground.
+        return torch.cat([torch.zeros_like(logits), logits], 1) if int(logits.shape[1]) == 1 else logits
+
+
+class Torchvision(Family):
+    def names(self) -> list[str]:
+        return models.list_models(models.segmentation)
+
+    def published(self, name: str, new_head: int | None) -> Network:
+        with sources.fetching(f"torchvision:{self._checked(name)}"):
+            state = models.get_model(name, weights="DEFAULT", progress=False).state_dict()
+        return self.fitting(name, state, f"torchvision:{name}")
+
+    def fitting(self, name: str, state: State, source: object) -> Network:
+        head = "classifier.low_classifier.weight" if self._checked(name).startswith("lraspp") else "classifier.4.weight"
+        architecture = {"name": name, "classes": len(tensor_ending(state, head, source))}
+        module, weights = self.build(architecture), models.get_model_weights(name).DEFAULT
+        load_fitting(module, {key: tensor for key, tensor in state.items() if "aux_classifier" not in key}, source)
+        steps, names = weights.transforms(), weights.meta["categories"]
+        labels = LabelSchemaEntity.from_labels(names) if len(names) == architecture["classes"] else None
+        preprocessing = Preprocessing(mean=steps.mean, std=steps.std)
+        return Network(module, preprocessing, architecture, labels, shorter_side=(steps.resize_size[0],) * 2)
+
+    def build(self, architecture: Architecture) -> nn.Module:
+        name = self._checked(architecture["name"])
+        return models.get_model(name, weights=None, weights_backbone=None, num_classes=architecture["classes"])
+
+    def _checked(self, name: str) -> str:
+        if name not in self.names():
+            raise InputError(unknown_name("torchvision segmenter", name, self.names()))
+        return name
+
+
+class Smp(Family):
+    """segmentation-models-pytorch. A name is DECODER:ENCODER, where `tu-NAME` is any of timm's backbones."""
+
+    _CLASS_LAYER = "segmentation_head.0.weight"
+
+    def names(self) -> list[str]:
+        if not find_spec("segmentation_models_pytorch"):
+            return []
+        library = _import_smp()
+        encoders = [*library.encoders.get_encoder_names(), *(f"tu-{name}" for name in sources.timm_names())]
+        decoders = [decoder.__name__ for decoder in library.MODEL_ARCHITECTURES_MAPPING.values()]
+        return [f"{decoder}:{encoder}" for decoder in decoders for encoder in encoders]
+
+    def published(self, name: str, new_head: int | None) -> Network:
+        if not new_head:
+            raise needs_training(f"smp:{name}")
+        network = self._network({"name": name, "classes": new_head}, pretrained=True)
+        network.untrained = ["decoder", "segmentation_head"]
+        return network
+
+    def fitting(self, name: str, state: State, source: object) -> Network:
+        network = self._network({"name": name, "classes": len(tensor_ending(state, self._CLASS_LAYER, source))})
+        load_fitting(network.torch_module, state, source)
+        return network
+
+    def build(self, architecture: Architecture) -> nn.Module:
+        return self._network(architecture).torch_module
+
+    def _network(self, architecture: Architecture, *, pretrained: bool = False) -> Network:
+        library, (decoder, _, encoder) = _import_smp(), architecture["name"].partition(":")
+        if decoder.lower() not in library.MODEL_ARCHITECTURES_MAPPING or not encoder:
+            valid = ", ".join(each.__name__ for each in library.MODEL_ARCHITECTURES_MAPPING.values())
+            raise InputError(f"smp:{architecture['name']} is not smp:DECODER:ENCODER. The decoders: {valid}.")
+        if encoder.startswith("tu-"):
+            sources.check_timm_name(encoder.removeprefix("tu-"))
+        elif encoder not in library.encoders.get_encoder_names():
+            raise InputError(unknown_name("smp encoder", encoder, library.encoders.get_encoder_names()))
+        weights = (True if encoder.startswith("tu-") else "imagenet") if pretrained else None
+        with sources.fetching(f"smp:{architecture['name']}"):
+            module = library.create_model(decoder, encoder, weights, classes=architecture["classes"])
+        config = getattr(getattr(module.encoder, "model", None), "pretrained_cfg", {})
+        preprocessing = Preprocessing.parse({key: config[key] for key in ("mean", "std") if key in config})
+        preprocessing.antialias = False  # it is mostly trained with albumentations, which resizes by OpenCV
+        return Network(module, preprocessing, architecture, shorter_side=ANY_SIZE)
+
+
+def _import_smp() -> Any:
+    try:
+        import segmentation_models_pytorch
+    except ImportError as error:
+        raise InputError(
+            "smp: models need segmentation-models-pytorch. Install otx-opt with its [smp] extra."
+        ) from error
+    return segmentation_models_pytorch
+
+
+def _own_network(module: nn.Module) -> Network:
+    return Network(module, Preprocessing(), has_own_preprocessing=False, shorter_side=ANY_SIZE)
+
+
+def _exported_logits(graph: ov.Model, path: Path, _size: object) -> ov.Output:
+    logits = only_output(graph, path, "output")
+    if logits.partial_shape.rank == 4 and logits.partial_shape[1] == 1 and logits.element_type.is_real():
+        if logits.node.get_type_name() == "Sigmoid":
+            logits = logits.node.input_value(0)
+        return ops.pad(logits, [0, 1, 0, 0], [0] * 4, "constant").output(0)
+    if logits.partial_shape.rank != 4 or not logits.element_type.is_real():
+        raise InputError(f"{path} gives {logits.partial_shape}. Export it without its argmax, as (1, classes, H, W).")
+    return logits.node.input_value(0) if logits.node.get_type_name() == "Softmax" else logits
+
+
+LOADER = Loader(
+    {"torchvision": Torchvision(), "smp": Smp()},
+    _own_network,
+    Segmenter,
+    partial(load_exported, raw_outputs=_exported_logits),
+)

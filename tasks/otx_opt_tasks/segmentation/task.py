@@ -1,0 +1,125 @@
+"""The task. torch is imported only where it is needed, so that `evaluate` and `predict` start quickly."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from PIL import Image
+from pydantic import Field
+
+from otx_opt import (
+    BaseTask,
+    DatasetEntity,
+    InputError,
+    LabelSchemaEntity,
+    Metric,
+    ModelTemplate,
+    Options,
+    Outputs,
+    Region,
+    some_of,
+)
+from otx_opt_tasks.segmentation import datasets, metrics
+from otx_opt_tasks.segmentation.masks import Mask, resampled
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+    from otx_opt import Description, Network
+
+
+class SegmentationOptions(Options):
+    ignore_value: int | None = Field(None, ge=0)
+    """A mask value that is neither trained on nor scored, beside 255 and classes named void or unlabelled."""
+
+
+class SegmentationTask(BaseTask):
+    """Semantic segmentation, scored by mIoU."""
+
+    name = "segmentation"
+    domain = "SEGMENTATION"
+    options = SegmentationOptions
+    needs_whole_image = True
+    smallest_crop = 0.6  # a segmenter knows its classes at the sizes that they have
+
+    @classmethod
+    def read_dataset(cls, source: Any, labels: Path | None = None) -> DatasetEntity:
+        return datasets.read(source, labels)
+
+    @classmethod
+    def configure(cls, dataset: DatasetEntity, options: SegmentationOptions) -> DatasetEntity:
+        return datasets.configured(dataset, options.ignore_value)
+
+    @classmethod
+    def match_labels(cls, dataset: DatasetEntity, known: LabelSchemaEntity | None, classes: int) -> DatasetEntity:
+        return datasets.in_model_order(dataset, known, classes)
+
+    def target_in(self, target: Mask, region: Region) -> Mask:
+        return replace(target, region=region)
+
+    @classmethod
+    def known_models(cls) -> list[str]:
+        from otx_opt_tasks.segmentation.models import LOADER
+
+        return LOADER.specs()
+
+    def load_network(self, template: ModelTemplate, new_head: int | None = None) -> Network:
+        from otx_opt_tasks.segmentation.models import LOADER
+
+        return LOADER.load(template, new_head)
+
+    def rebuild_module(self, architecture: dict[str, Any], own_model: str | nn.Module | None) -> nn.Module:
+        from otx_opt_tasks.segmentation.models import LOADER
+
+        return LOADER.rebuild(architecture, own_model)
+
+    def count_classes(self, network: Network) -> int:
+        if len(shape := network.output_shape()) != 4:
+            raise InputError(f"The model's output has the shape {shape}. A segmenter gives (1, classes, H, W).")
+        return shape[1]
+
+    def loss(self, network: Network, outputs: Tensor, targets: Sequence[Mask]) -> Tensor:
+        from otx_opt_tasks.segmentation.losses import label_loss
+
+        return label_loss(outputs, targets)
+
+    def distillation_loss(self, network: Network, outputs: Tensor, teacher: Tensor, temperature: float) -> Tensor:
+        from otx_opt_tasks.segmentation.losses import distillation_loss
+
+        return distillation_loss(outputs, teacher, temperature)
+
+    @classmethod
+    def metrics(cls, label_schema: LabelSchemaEntity) -> Sequence[Metric]:
+        return [metrics.MeanIoU(), metrics.MeanDice()]
+
+    @classmethod
+    def summarize(cls, outputs: Iterable[Outputs], targets: Sequence[Mask], description: Description) -> np.ndarray:
+        return metrics.summarize((each[0][0] for each in outputs), targets, len(description.label_schema.labels))
+
+    @classmethod
+    def model_info(cls, description: Description) -> dict[str, str]:
+        return {"model_type": "Segmentation"}
+
+    @classmethod
+    def decode(cls, outputs: Outputs, description: Description, size: tuple[int, int]) -> dict[str, Any]:
+        names = description.label_schema.names
+        mask = resampled(outputs[0][0].argmax(0), size[::-1]).astype(np.uint8 if len(names) <= 256 else np.uint16)
+        shares = np.bincount(mask.ravel()) / mask.size
+        return {
+            "classes": {names[each]: float(shares[each]) for each in np.argsort(-shares) if shares[each]},
+            "mask": mask,
+        }
+
+    @classmethod
+    def caption(cls, prediction: dict[str, Any]) -> str:
+        return some_of((f"{name} {share:.1%}" for name, share in prediction["classes"].items()), 5)
+
+    @classmethod
+    def draw(cls, image: Image.Image, prediction: dict[str, Any], description: Description) -> Image.Image:
+        schema = description.label_schema
+        colors = np.array([schema.color(index) for index in range(len(schema.labels))], np.uint8)
+        return Image.blend(image, Image.fromarray(colors[prediction["mask"]]), 0.5)
