@@ -10,6 +10,7 @@ from benchmarks.harness import TIMING_SECONDS, Bench, Run, arguments, kept, reme
 import nncf
 import openvino as ov
 
+import otx_opt
 from otx_opt import Description
 from otx_opt.deploy.timing import time_interleaved
 
@@ -29,8 +30,8 @@ def trained(name: str, data: Path, out: Path) -> Run:
     flags = ["--mode", "train", "--task", task, "--model", model, "--data", data / name, "--epochs", epochs]
     run = run_job([*flags, *(part for each in TRAINING for part in ("--set", each))], out / name, "run")
     scores = json.loads((run.folder / "training.json").read_text())
-    cells = [f"{scores['metric']} {scores['score']:.1f}", f"{run.seconds:.0f} s, {run.peak_gb:.1f} GB"]
-    write_row("training", [title, *cells])
+    at_50 = otx_opt.evaluate(run.folder, data / name, metric="mAP50")["score"] if task == "detection" else None
+    write_row("training", [title, f"{scores['metric']} {scores['score']:.1f}" + (f", mAP50 {at_50:.1f}" if at_50 else "")])
     return run
 
 

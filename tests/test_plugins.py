@@ -61,7 +61,7 @@ safetensors.torch.save_file(otx_opt.load_module(trained).state_dict(), data.with
         assert "ignore_value" not in str(tasks["regression"]["options_schema"])
         job = server.client.submit(
             task="regression",
-            model="timm:resnet14",
+            model="timm:ese_vovnet19b_slim",
             weights=server.client.upload_weights(tmp_path / "w.safetensors").id,
             dataset=server.client.upload_dataset(tmp_path / "data", "regression").id,
             hyperparameters={"preprocessing.input_size": 48, "nncf_optimization.maximal_accuracy_degradation": 5},

@@ -14,6 +14,7 @@ from otx_opt.modifiers.pruning.least_squares import Regression
 from otx_opt.modifiers.pruning.planning import LatencyModel, make_plans
 from otx_opt.modifiers.pruning.refit import Refit
 from otx_opt.modifiers.pruning.sensitivity import observe
+from otx_opt.modifiers.pruning.shrinking import steady_profile
 from otx_opt.network.storage import load_state, network_state
 from tests import tiny
 
@@ -272,10 +273,16 @@ def test_layers_whose_weights_the_model_reads_are_not_factored():
     assert find_factorable(Network(Peeking(), tiny.PREPROCESSING)) == []
 
 
+def test_every_convolution_has_a_time_in_the_profile():
+    network = Network(tiny.convnet().eval(), tiny.PREPROCESSING)
+    times = steady_profile(network.export())
+    assert all(times[call.name] > 0 for call in network.calls(nn.Conv2d))
+
+
 def plans_for(rank_harms):
     network = Network(tiny.convnet().eval(), tiny.PREPROCESSING)
     groups = [group for group in find_groups(network)[0] if "first" in group.name]
-    times = [(["__module.1.first.0/x"], 1.0), (["__module.2.first.0/x"], 5.0), (["other"], 2.0)]
+    times = {"1.first.0": 1.0, "2.first.0": 5.0, "other": 2.0}
     latency = LatencyModel(network.module, groups, list(rank_harms), times)
     return make_plans({group.name: np.linspace(1, 0, 65) for group in groups}, rank_harms, {}, latency, alignment=16)
 

@@ -92,5 +92,5 @@ def test_a_target_out_of_sight_is_approached_as_far_as_the_forecast_reaches():
 
 def test_a_veto_by_labels_is_not_followed_by_nearly_the_same_cut():
     small = candidate("size160", 1.9, 1.6, drop=2.7, size=SMALL)
-    vetoed = candidate("cut", 1.9 * PLANS[8].speedup, 2.5, drop=3.2, size=SMALL, level=8)
+    vetoed = candidate("cut", 1.9 * PLANS[8].speedup, 2, drop=3.2, size=SMALL, level=8)
     assert abs(move(small, vetoed, budget=3).level - 8) >= 2

@@ -10,7 +10,7 @@ from otx_opt.testing import TaskContract
 
 class TestRegression(TaskContract):
     task = "regression"
-    model = "timm:resnet14"  # it has no pretrained weights, so nothing is downloaded
+    model = "timm:ese_vovnet19b_slim"  # it has no pretrained weights, so nothing is downloaded
     options: ClassVar = {"preprocessing.input_size": 48, "learning_parameters.enable_early_stopping": False}
     epochs = 8
 

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from otx_opt.deploy.runtime import layer_name
 from otx_opt.modifiers.pruning.groups import ChannelGroup
 from otx_opt.network.edits import is_inside
 
@@ -37,15 +36,12 @@ class LatencyModel:
         module: nn.Module,
         groups: Sequence[ChannelGroup],
         factorable: Sequence[str],
-        kernel_times: Sequence[tuple[list[str], float]],
+        layer_times: Mapping[str, float],
     ) -> None:
         layers = {name: layer for name, layer in module.named_modules() if isinstance(layer, nn.Conv2d | nn.Linear)}
         self.layers = list(layers)
-        self._times = np.zeros(len(layers))
-        self._total = sum(time for _, time in kernel_times)
-        for nodes, time in kernel_times:
-            if owner := next((name for node in nodes if (name := layer_name([node])) in layers), None):
-                self._times[self.layers.index(owner)] += time
+        self._times = np.array([layer_times.get(name, 0) for name in layers])
+        self._total = sum(layer_times.values())
         # By side (outputs, inputs), layer and group: the share of that side which one channel is.
         self._shares = np.zeros((2, len(layers), len(groups)))
         for column, group in enumerate(groups):

@@ -13,6 +13,7 @@ import torch
 
 from otx_opt.data.images import open_picture
 from otx_opt.data.loader import View
+from otx_opt.deploy.runtime import layer_name
 from otx_opt.deploy.timing import profile_interleaved
 from otx_opt.entities.preprocessing import Preprocessing
 from otx_opt.errors import InputError, first_line
@@ -77,12 +78,12 @@ class Shrinker:
         file = self._job.workspace.folder / "pruning-study.pth"
         if not file.exists():
             with atomic_path(file) as staging:
-                torch.save(self._study(factorable) | {"kernel_times": _steady_profile(graph)}, staging)
+                torch.save(self._study(factorable) | {"layer_times": steady_profile(graph)}, staging)
         study = torch.load(file, weights_only=True)
         self._orders, self._moments = study["orders"], study["moments"]
         harms = [{name: harm.numpy() for name, harm in study[kind].items()} for kind in ("channel_harms", "rank_harms")]
         blocks = find_blocks(self._start, self._groups) if self._options.remove_blocks else {}
-        latency = LatencyModel(self._start.torch_module, self._groups, factorable, study["kernel_times"])
+        latency = LatencyModel(self._start.torch_module, self._groups, factorable, study["layer_times"])
         self.plans = make_plans(harms[0], harms[1], blocks, latency, self._options.alignment)
         return len(self.plans) > 1
 
@@ -190,11 +191,11 @@ class Shrinker:
             fit.apply()
 
 
-def _steady_profile(graph: ov.Model) -> list[tuple[list[str], float]]:
+def steady_profile(graph: ov.Model) -> dict[str, float]:
     """OpenVINO reports mean times, which a single stall of the machine can swamp."""
-    times: dict[tuple[str, ...], list[float]] = defaultdict(lambda: [0.0] * _PROFILES)
+    times: dict[str, list[float]] = defaultdict(lambda: [0.0] * _PROFILES)
     for turn in range(_PROFILES):
-        # A very short kernel is listed in some profiles and not in others.
+        # Profiles differ in the very short kernels that they list, and in the names that compiling makes up.
         for nodes, time in profile_interleaved([graph], 2 / _PROFILES)[0]:
-            times[tuple(nodes)][turn] += time
-    return [(list(nodes), float(np.median(each))) for nodes, each in times.items()]
+            times[layer_name(nodes)][turn] += time
+    return {layer: float(np.median(each)) for layer, each in times.items()}
