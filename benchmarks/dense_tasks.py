@@ -31,7 +31,9 @@ def trained(name: str, data: Path, out: Path) -> Run:
     run = run_job([*flags, *(part for each in TRAINING for part in ("--set", each))], out / name, "run")
     scores = json.loads((run.folder / "training.json").read_text())
     at_50 = otx_opt.evaluate(run.folder, data / name, metric="mAP50")["score"] if task == "detection" else None
-    write_row("training", [title, f"{scores['metric']} {scores['score']:.1f}" + (f", mAP50 {at_50:.1f}" if at_50 else "")])
+    write_row(
+        "training", [title, f"{scores['metric']} {scores['score']:.1f}" + (f", mAP50 {at_50:.1f}" if at_50 else "")]
+    )
     return run
 
 

@@ -19,6 +19,8 @@ class Deviation:
     """Their mean should be smooth, so steady on few images, and about as large as the drop to expect."""
     implied_drop: float | None = None
     """The drop that the changed answers would cause if the original's confidence is right, where that is known."""
+    doubt: float = 0.35
+    """How far the true drop may lie from what these suggest, as a share. Labels correct them by more if it is high."""
 
     @property
     def distance(self) -> float:

@@ -49,7 +49,7 @@ def test_the_threshold_has_the_best_f_measure():
 
 
 @pytest.mark.parametrize("noise", [0.006, 0.015])
-def test_box_distance_is_about_the_drop(noise):
+def test_box_distance_is_about_half_the_drop_from_independent_noise(noise):
     random = np.random.default_rng(0)
     truth = np.array([LEFT, RIGHT])
     original = np.zeros((400, 2, 6))
@@ -57,7 +57,7 @@ def test_box_distance_is_about_the_drop(noise):
     moved, targets = original.copy(), [(Box(*LEFT, 0), Box(*RIGHT, 0))] * 400
     moved[..., :4] += random.normal(0, noise, (400, 2, 4))
     drop = MAP.score(original, targets) - MAP.score(moved, targets)
-    assert drop / 2.5 < MAP.deviation(original, moved, targets).distance < 2.5 * drop
+    assert drop / 2 < 2 * MAP.deviation(original, moved, targets).distance < 2 * drop
 
 
 @given(st.floats(0, 0.2), st.floats(0, 0.2), st.floats(0.8, 1), st.floats(0.8, 1), st.booleans())

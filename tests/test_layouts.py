@@ -241,8 +241,12 @@ def test_every_kind_of_mask_gives_the_same_classes(tmp_path, encode, legend, for
 
 def test_black_and_white_masks_are_two_classes(tmp_path):
     shapes.write_masks(tmp_path, FEW, lambda mask: Image.fromarray(np.uint8(255) * (mask > 0)))
-    (tmp_path / "classes.txt").unlink()
-    np.testing.assert_array_equal(read_masks(tmp_path)[0].target.load(), SCENES[0][3] > 0)
+    save(Image.fromarray(SCENES[1][3] > 0), tmp_path / "masks/train/t1.png")
+    write(tmp_path / "classes.txt", "crack")
+    dataset = read_masks(tmp_path)
+    assert dataset.label_schema.names == ["background", "crack"]
+    for item, scene in zip(dataset, SCENES, strict=True):
+        np.testing.assert_array_equal(item.target.load(), scene[3] > 0)
 
 
 @pytest.mark.parametrize(("value", "name", "options"), [(255, "", {}), (4, "Void", {}), (9, "", {"ignore_value": 9})])
@@ -306,6 +310,7 @@ def test_label_tables(tmp_path, text, expected):
         ("image,label\nt0.png,cat\nt9.png,dog", r"not under .*t9\.png"),
         ("image,label\nt0.png,cat\nt1.png,\nt2.png,dog", r"empty label: images/t1\.png"),
         ("image,age,city\nt0.png,31,Oslo", "line 2: the column 'age' holds '31'"),
+        ("image,tags\nt0.png,haze primary\nt1.png,primary", "one class or several"),
         ("image,label,split\nt0.png,cat,holdout", "line 2: its split"),
     ],
 )
@@ -327,3 +332,64 @@ def test_tables_give_back_what_a_spreadsheet_saved(tmp_path_factory, rows, delim
     path = tmp_path_factory.mktemp("table") / "t.csv"
     path.write_bytes(line_end.join(delimiter.join(map(quoted, row)) for row in [("image", "label"), *rows]).encode())
     assert [tuple(row.cells) for row in Table(path).rows] == rows
+
+
+def test_one_file_over_split_folders_keeps_the_splits(tmp_path):
+    root = tmp_path / "training_data/face-mask-photos"
+    for split, name, image, *_ in SCENES:
+        save(image, root / f"{split}_images/{name}.png")
+    write(root / "boxes.csv", "name,cell_type,xmin,ymin,xmax,ymax\n" + "".join(f"{s[1]},red,1,1,9,9\n" for s in SCENES))
+    dataset = DetectionTask.read_dataset(tmp_path)
+    assert boxes_of(dataset).keys() == EXPECTED_BOXES.keys()
+    assert dataset.label_schema.names == ["red"]
+
+
+def test_a_competitions_layout(tmp_path):
+    for split, name, image, *_ in SCENES:
+        save(image, tmp_path / f"{split.replace('val', 'test')}_images/{name}.png")
+    write(tmp_path / "train.csv", "image_id,label\n" + "".join(f"t{n}.png,{n % 3}\n" for n in range(6)))
+    write(tmp_path / "test.csv", "image_id\nv0.png")
+    dataset = ClassificationTask.read_dataset(tmp_path)
+    assert [(item.subset, item.target) for item in dataset] == [(Subset.TRAINING, n % 3) for n in range(6)]
+    assert "test_images/v0.png" in dataset.notes[0]
+
+
+def test_one_conflicting_row_does_not_make_data_multi_label(tmp_path):
+    rows = "".join(f"t{n}.png,{'ab'[n % 2]}\n" for n in range(30))
+    write(shapes.write_tags(tmp_path, {"train": 30}) / "labels.csv", f"image,label\n{rows}t0.png,b")
+    with pytest.raises(InputError, match=r"different labels: images/t0\.png"):
+        ClassificationTask.read_dataset(tmp_path)
+
+
+def test_a_parent_category_with_a_classs_name_shifts_nothing(tmp_path):
+    roboflow_coco(tmp_path)
+    for path in tmp_path.rglob("*.json"):
+        write(path, path.read_text("utf-8").replace('"shapes"', '"Green"'))
+    assert DetectionTask.read_dataset(tmp_path).label_schema.names == tiny.CLASSES
+
+
+def test_bare_indices_leave_room_for_a_background(tmp_path):
+    yolo(tmp_path)
+    (tmp_path / "data.yaml").unlink()
+    dataset = DetectionTask.read_dataset(tmp_path)
+    for known, first in ((None, 1), (LabelSchemaEntity.from_labels("abcd"), 0)):
+        assert min(box.label for item in DetectionTask.match_labels(dataset, known, 4) for box in item.target) == first
+
+
+@pytest.mark.parametrize(
+    ("splits", "message"),
+    [("train: [images/train, images/more]", "names images/more"), ("train: [[a, b]]", "a list of paths")],
+)
+def test_bad_yolo_splits(tmp_path, splits, message):
+    yolo(tmp_path, description=splits)
+    with pytest.raises(InputError, match=message):
+        DetectionTask.read_dataset(tmp_path)
+
+
+def test_grey_levels_need_a_legend(tmp_path):
+    shapes.write_masks(tmp_path, FEW, lambda mask: Image.fromarray(255 - 85 * mask))
+    (tmp_path / "classes.txt").unlink()
+    with pytest.raises(InputError, match="grey levels"):
+        read_masks(tmp_path)
+    write(tmp_path / "labelmap.txt", "".join(f"c{n}:{255 - 85 * n},{255 - 85 * n},{255 - 85 * n}\n" for n in range(4)))
+    np.testing.assert_array_equal(read_masks(tmp_path)[0].target.load(), SCENES[0][3])

@@ -12,6 +12,8 @@ from otx_opt.data.images import normalize, open_picture, to_pixels
 from tests import tiny
 from tests.test_models import load
 
+pytest.importorskip("cv2", reason="mmcv needs libGL", exc_type=ImportError)
+
 CONFIG = """
 model = dict(
     type="ImageClassifier",

@@ -1,19 +1,28 @@
 """Short runs on real models and images. They download from PyPI and the Hugging Face hub."""
 
-import json
 import os
 import subprocess
-import sys
+from collections import Counter
+from importlib.resources import files
 from pathlib import Path
 
+import numpy as np
 import pytest
+import safetensors.torch
+import torch
 
 import otx_opt
+from benchmarks import agreement
+from otx_opt.plugins import TASKS
 from otx_opt_tasks.classification import ClassificationTask
-from tests.tiny import ROOT, cli
+from otx_opt_tasks.detection import DetectionTask
+from otx_opt_tasks.detection.metrics import MAP
+from tests import test_contracts as contracts
+from tests.tiny import cli
 
 pytestmark = pytest.mark.real_data
 DATA = Path(os.environ.get("OTX_OPT_DATA", "data")).resolve()
+SAMPLES = DATA / "format-samples/datumaro"
 
 
 @pytest.fixture(scope="module")
@@ -32,22 +41,21 @@ def test_flowers_run_in_int8_within_the_budget(flowers):
     assert {layer.precision for layer in report.inspection.layers} == {"INT8"}
 
 
-def test_model_api_classifies_raw_images_without_torch(flowers, tmp_path):
-    subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)
-    python = tmp_path / "venv/bin/python"
-    packages = ["openvino-model-api==0.4.7", "openvino==2026.5.1"]
-    subprocess.run([python, "-m", "pip", "install", "-q", *packages], check=True)
+@pytest.fixture(scope="module")
+def peer(tmp_path_factory):
+    python = agreement.peer_python(tmp_path_factory.mktemp("peer") / "venv")
     assert subprocess.run([python, "-c", "import torch"], capture_output=True).returncode
+    return python
 
+
+def test_model_api_classifies_raw_images_without_torch(flowers, peer):
     images = sorted(DATA.glob("flowers/val/*/*.jpg"))
-    example = [python, ROOT / "examples/model_api_predict.py", flowers.folder / "openvino.xml", *images]
-    lines = subprocess.run(example, check=True, capture_output=True, text=True).stdout.splitlines()
-    theirs = [json.loads(line)["label"] for line in lines[-len(images) :]]
+    theirs = [each["labels"][0]["label"] for each in agreement.by_model_api(peer, flowers.folder, images)]
     ours = [prediction["label"] for prediction in otx_opt.predict(flowers, images)]
-    agreement = sum(a == b for a, b in zip(ours, theirs, strict=True)) / len(images)
+    same = sum(a == b for a, b in zip(ours, theirs, strict=True)) / len(images)
     accuracy = 100 * sum(label == image.parent.name for label, image in zip(theirs, images, strict=True)) / len(images)
-    print(f"agreement {agreement:.3f}, accuracy {accuracy:.2f}")
-    assert agreement > 0.94
+    print(f"agreement {same:.3f}, accuracy {accuracy:.2f}")
+    assert same > 0.94
     assert accuracy > flowers.report.optimized.score - 2
 
 
@@ -64,3 +72,100 @@ def test_imagenet_folders_are_numbered_as_its_lists_are():
         ClassificationTask.read_dataset(root / "val"), network.label_schema, 1000
     )
     assert {item.media: item.target for item in by_model} == expected
+
+
+@pytest.mark.parametrize("case", [contracts.TestDetection, contracts.TestSegmentation, contracts.TestMultiLabel])
+def test_model_api_agrees_on_boxes_masks_and_several_labels(peer, tmp_path, case):
+    case.write_data(data := tmp_path / "data")
+    trained = otx_opt.train(case.model, data, task=case.task, epochs=case.epochs, options=case.options)
+    entity = otx_opt.optimize(case.model, data, weights=trained, max_drop=100, out=tmp_path / "out")
+    images = [item.media for item in TASKS.load(case.task).read_dataset(data)]
+    ours, theirs = list(otx_opt.predict(entity, images)), agreement.by_model_api(peer, entity.folder, images)
+    if case is contracts.TestMultiLabel:
+        names = [
+            [{otx_opt.label_key(one["label"]) for one in each["labels"]} for each in side] for side in (ours, theirs)
+        ]
+        assert np.mean([a == b for a, b in zip(*names, strict=True)]) > 0.9
+    else:
+        share = agreement.share_of_same_objects if case.task == "detection" else agreement.share_of_same_pixels
+        assert share(ours, theirs) > 0.95
+
+
+def test_map_is_that_of_pycocotools_on_cocos_crowds_and_gaps(peer, tmp_path):
+    dataset = DetectionTask.match_labels(DetectionTask.read_dataset(DATA / "coco"), None, 91)
+    items, random = dataset.get_subset(otx_opt.Subset.VALIDATION).items, np.random.default_rng(0)
+    rows = np.zeros((len(items), 100, 6), np.float32)
+    for row, item in zip(rows, items, strict=True):
+        for place, box in enumerate((2 * item.target)[:100]):
+            sides = np.tile(np.subtract(box[2:4], box[:2]), 2)
+            row[place] = [*(box[:4] + sides * random.uniform(-0.15, 0.15, 4)), random.random(), box.label]
+    annotations, images = DATA / "coco/annotations/instances_val2017.json", [item.media for item in items]
+    theirs = agreement.by_pycocotools(peer, annotations, images, rows, tmp_path / "found.json")
+    assert 20 < theirs == pytest.approx(MAP.score(rows, [item.target for item in items]), abs=0.1)
+
+
+def test_mmpretrains_resnet_scores_as_in_its_own_inference(tmp_path):
+    from mmpretrain import ImageClassificationInferencer
+
+    shipped = files("mmpretrain") / ".mim/configs/resnet/resnet18_8xb32_in1k.py"
+    config, weights = tmp_path / "flowers.py", tmp_path / "flowers.pth"
+    config.write_text(f"_base_ = {str(shipped)!r}\nmodel = dict(head=dict(num_classes=5))")
+    tensors = safetensors.torch.load_file(DATA / "flowers-resnet18.safetensors")
+    torch.save({("head." if key[:2] == "fc" else "backbone.") + key: each for key, each in tensors.items()}, weights)
+    entity = otx_opt.optimize(f"mm:{config}", DATA / "flowers", weights=weights)
+
+    items = ClassificationTask.read_dataset(DATA / "flowers").get_subset(otx_opt.Subset.VALIDATION).items
+    answers = ImageClassificationInferencer(str(config), str(weights), "cpu")([str(item.media) for item in items])
+    theirs = 100 * np.mean([each["pred_label"] == item.target for each, item in zip(answers, items, strict=True)])
+    print(f"mmpretrain {theirs:.2f}, ours {entity.report.baseline.score:.2f}, INT8 {entity.report.optimized.score:.2f}")
+    assert entity.report.baseline.score == pytest.approx(theirs, abs=0.2)
+
+
+@pytest.mark.parametrize(
+    ("task", "path", "expected"),
+    [
+        ("detection", "../../bccd", "train 205, validation 87; Platelets RBC WBC"),
+        ("detection", "coco_dataset/coco", "train 1, validation 1; a b c"),
+        ("detection", "coco_dataset/coco_roboflow", "train 1, validation 1; a b c"),
+        ("detection", "coco_dataset/mmdet_coco", "train 1, validation 1; a b c"),
+        ("detection", "coco_dataset/coco_captions", "No boxes were found"),
+        ("detection", "kaggle_dataset/relaxed_coco", "none 2; label_0 label_1"),
+        ("detection", "kaggle_dataset/relaxed_voc2", "none 1; cat person"),
+        ("detection", "kaggle_dataset/image_csv_det", "several files that label the same split"),
+        ("detection", "kaggle_dataset/image_csv_det/ann2.csv", "none 3; cat dog"),
+        ("detection", "kaggle_dataset/image_csv_det/ann3.csv", "do not say how a box is given"),
+        ("detection", "voc_dataset/voc_dataset1", "train 1; cat person"),
+        ("detection", "voc_dataset/voc_dataset2", "5 XML files have no image"),
+        ("detection", "voc_dataset/voc_dataset3", "train 1; "),
+        ("detection", "yolo_dataset/annotations", "none 1; label_0"),
+        ("detection", "yolo_dataset/labels", "train 1, validation 1; label_0"),
+        ("detection", "yolo_dataset/strict", "train 1; label_0"),
+        ("segmentation", "../../camvid", "train 184, validation 51; sky building"),
+        ("segmentation", "camvid_dataset", "nothing says which class that is"),
+        ("segmentation", "cityscapes_dataset/train_dataset", "testing 2, train 1, validation 1"),
+        ("segmentation", "common_semantic_segmentation_dataset/non_standard_dataset", "none 2; Void Animal"),
+        ("segmentation", "kaggle_dataset/image_mask_with_labelmap", "none 3; background cat dog"),
+        ("segmentation", "voc_dataset/voc_dataset1", "train 1; background aeroplane"),
+        ("classification", "kaggle_dataset/image_csv/ann_wo_ext.csv", "none 5; cat dog"),
+        ("classification", "kaggle_dataset/image_csv_multi_label/ann.csv", "none 6; dog cat person"),
+        ("classification", "roboflow_dataset/multiclass", "train 2, validation 1; label_0 label_1"),
+    ],
+)
+def test_exported_layouts(task, path, expected):
+    try:
+        dataset = TASKS.load(task).read_dataset((SAMPLES / path).resolve())
+        counts = Counter(item.subset.name.lower().replace("training", "train") for item in dataset)
+        found = (
+            ", ".join(f"{name} {counts[name]}" for name in sorted(counts)) + "; " + " ".join(dataset.label_schema.names)
+        )
+    except otx_opt.InputError as error:
+        found = str(error)
+    assert expected in found
+
+
+def test_roboflows_three_exports_hold_the_same_boxes():
+    def boxes(layout):
+        dataset = DetectionTask.read_dataset(SAMPLES / "roboflow_dataset" / layout)
+        return {(item.subset, item.media.name): np.round(item.target, 6)[:, :5].tolist() for item in dataset}
+
+    assert boxes("coco") == boxes("voc") == boxes("yolo")

@@ -1,5 +1,6 @@
 """A dataset's files. Whatever an annotation file names is looked up among them, so it can lead nowhere else."""
 
+import itertools
 import os
 import re
 import unicodedata
@@ -14,10 +15,9 @@ from otx_opt.errors import InputError, some_of
 from otx_opt.files import read_text
 
 _LITTER = {"thumbs.db", "desktop.ini", "__macosx", "@eadir"}
-_MASK_FOLDER = re.compile(
-    r"(\w+[_-])?(masks?|labels?|annotations?|gt)([_-][a-z]+)?|\w*annot|ann_dir|gtfine|ground[_ ]?truth"
-    r"|segmentation(class|object)\w*"
-)
+_IMAGE_FOLDER = re.compile(r"(\w+[_-])?(images?|imgs?)([_-][a-z]+)?|jpegimages|leftimg8bit")
+_SURE_MASK_FOLDER = re.compile(r"segmentation(class|object)\w*|gtfine|(panoptic|stuff)_\w+")
+_MASK_FOLDER = re.compile(r"(\w+[_-])?(masks?|labels?|annotations?|gt)([_-][a-z]+)?|\w*annot|ann_dir|ground[_ ]?truth")
 _SPLIT_WORD = re.compile(r"(?<![a-z])(train(?:ing)?|val(?:id(?:ation)?)?|test(?:ing)?)(?:annot|val)?(?![a-z])")
 
 
@@ -44,7 +44,7 @@ def _shared_start(first: Sequence[str], second: Sequence[str]) -> int:
 
 
 class DataFolder:
-    def __init__(self, source: Path) -> None:
+    def __init__(self, source: Path, *, expects_masks: bool = False) -> None:
         """`source` is the folder, or one of its annotation files, which then settles any doubt between files."""
         if not source.exists():
             raise InputError(f"The data folder {source} does not exist.")
@@ -55,8 +55,12 @@ class DataFolder:
             self.root = self.root.parent
         self.files = files_under(self.root)
         self.notes: list[str] = []
+        self._parts = {path: tuple(map(name_key, path.relative_to(self.root).parts)) for path in self.files}
         pictures = self.with_suffix(*IMAGE_SUFFIXES)
-        self.masks = [path for path in pictures if self._is_mask(path)]
+        # The name of a folder that holds every picture says nothing about any one of them.
+        self._wrappers = _shared_start(self.parts(pictures[0])[:-1], self.parts(pictures[-1])) if pictures else 0
+        beside_images = any("images" in self.parts(path) for path in pictures)
+        self.masks = [path for path in pictures if self._is_mask(path, expects_masks, beside_images)]
         self.images = sorted({*pictures} - {*self.masks})
 
     def with_suffix(self, *suffixes: str) -> list[Path]:
@@ -67,13 +71,18 @@ class DataFolder:
         found = [path for path in self.files if path.name.lower() in names]
         return min(found, key=lambda path: (names.index(path.name.lower()), len(path.parts)), default=None)
 
-    def parts(self, path: Path) -> list[str]:
-        return [name_key(part) for part in path.relative_to(self.root).parts]
+    def parts(self, path: Path) -> tuple[str, ...]:
+        """Of a file's path below the root, without regard to case."""
+        return self._parts[path]
 
     def subset_of(self, path: Path, *, by_name: bool = False) -> Subset:
         """From the folders that hold a file and, for a list of many images, from its own name first."""
         *folders, name = self.parts(path)
-        for part in [name, *folders] if by_name else folders:
+        named_outright = [part for part in folders if subset_named(part.rstrip("0123456789"))]
+        telling = [
+            part for place, part in enumerate(folders) if place >= self._wrappers or _IMAGE_FOLDER.fullmatch(part)
+        ]
+        for part in [name] * by_name + named_outright + telling[::-1]:
             if word := _SPLIT_WORD.search(part):
                 return subset_named(word[1]) or Subset.NONE
         return Subset.NONE
@@ -99,28 +108,21 @@ class DataFolder:
 
     def find_image(self, name: str, named_in: Path, subset: Subset = Subset.NONE) -> Path | None:
         """`name` may lack its suffix, use backslashes, or be a path on the machine that exported the data."""
-        *folders, file = [name_key(part) for part in PurePosixPath(name.strip().replace("\\", "/")).parts] or [""]
-
-        def shared_folders(path: Path) -> int:
-            return _shared_start(folders[::-1], self.parts(path)[-2::-1])
-
-        found = self._images_by_name.get(file, [])
-        # A namesake elsewhere must not stand in for a missing file.
-        if folders and folders[-1] in self._image_folders:
-            found = [path for path in found if shared_folders(path)]
-        if subset in self._image_subsets:
-            found = [
-                path for path in found if self.subset_of(path) in (subset, Subset.NONE) or shared_folders(path) > 1
-            ] or [path for path in found if folders and subset_named(folders[0]) == self.subset_of(path)]
-
-        def fit(path: Path) -> tuple[int, bool, int]:
-            nearness = _shared_start(named_in.parts, path.parts)
-            return shared_folders(path), self.subset_of(path) == subset, nearness
-
-        best = [path for path in found if fit(path) == max(map(fit, found))] if len(found) > 1 else found
-        if len(best) > 1:
-            raise InputError(f"{named_in} names '{name}', which may be {self.listing(best)}. Give more of its path.")
-        return best[0] if best else None
+        parts = tuple(name_key(part) for part in PurePosixPath(name.strip().replace("\\", "/")).parts)
+        start = next((start for start in range(len(parts)) if parts[start:] in self._images_by_ending), None)
+        # A namesake in another folder or split must not stand in for a missing file.
+        if start is None or (start and parts[start - 1] in self._image_folders):
+            return None
+        found = self._images_by_ending[parts[start:]]
+        if subset in self._image_subsets and not any(map(_SPLIT_WORD.search, parts[start:-1])):
+            found = [path for path in found if self.subset_of(path) in (subset, Subset.NONE)]
+        if len(found) > 1:
+            fits = [(self.subset_of(path) == subset, _shared_start(named_in.parts, path.parts)) for path in found]
+            best = max(fits)
+            found = [path for path, fit in zip(found, fits, strict=True) if fit == best]
+        if len(found) > 1:
+            raise InputError(f"{named_in} names '{name}', which may be {self.listing(found)}. Give more of its path.")
+        return found[0] if found else None
 
     def find_images(self, names: Iterable[str], named_in: Path, subset: Subset = Subset.NONE) -> dict[str, Path]:
         found = {name: self.find_image(name, named_in, subset) for name in dict.fromkeys(names)}
@@ -163,21 +165,31 @@ class DataFolder:
         found = ", ".join(f"{count} {kind}" for kind, count in counts.items() if count)
         return f"{self.root} holds {found or 'no files'}."
 
-    def _is_mask(self, path: Path) -> bool:
+    def _is_mask(self, path: Path, expected: bool, beside_images: bool) -> bool:
+        """Elsewhere than in segmentation, `with_mask` is more likely a folder of faces."""
         *folders, name = self.parts(path)
-        return any(map(_MASK_FOLDER.fullmatch, folders)) or name.endswith("_mask.png")
+        if expected and name.endswith("_mask.png"):
+            return True
+        for part in folders[self._wrappers :][::-1]:
+            likely = _MASK_FOLDER.fullmatch(part) if expected else part == "masks" and beside_images
+            if likely or _SURE_MASK_FOLDER.fullmatch(part):
+                return True
+            if _IMAGE_FOLDER.fullmatch(part):
+                break
+        return False
 
     @cached_property
-    def _images_by_name(self) -> dict[str, list[Path]]:
+    def _images_by_ending(self) -> dict[tuple[str, ...], list[Path]]:
         found = defaultdict(list)
         for path in self.images:
-            found[name_key(path.name)].append(path)
-            found[name_key(path.stem)].append(path)
+            *folders, name = self.parts(path)
+            for start, last in itertools.product(range(len(folders) + 1), (name, name_key(path.stem))):
+                found[*folders[start:], last].append(path)
         return found
 
     @cached_property
     def _image_folders(self) -> set[str]:
-        return {name_key(path.parent.name) for path in self.images if path.parent != self.root}
+        return {part for path in self.images for part in self.parts(path)[:-1]}
 
     @cached_property
     def _image_subsets(self) -> set[Subset]:

@@ -89,7 +89,8 @@ class Table:
         for each in {each: None for each in subsets if each is not None}:
             rows = [row for row, own in zip(self.rows, subsets, strict=True) if own == each]
             paths = folder.find_images((row.cells[column] for row in rows), self.path, each)
-            found += [(row, paths[row.cells[column]], each) for row in rows]
+            images = (paths[row.cells[column]] for row in rows)
+            found += [(row, image, each or folder.subset_of(image)) for row, image in zip(rows, images, strict=True)]
         return found
 
 

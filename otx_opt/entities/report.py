@@ -43,6 +43,7 @@ class Candidate(Figures):
     distance: float = 0
     distance_error: float = 0
     implied_drop: float = 0
+    doubt: float = 0.35
     expected_drop: float = 0
     """The drop to expect on unseen images; see search/estimate.py."""
     speedup: float = 1

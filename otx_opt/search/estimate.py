@@ -15,8 +15,6 @@ Z_95 = 1.96
 # For small changes to a calibrated classifier, drop and distance are equal.
 _PRIOR_SLOPE = 1.0
 _PRIOR_VOTES = 0.25
-# How far the truth may lie from the label-free slope, as a share of it.
-_SLOPE_DOUBT = 0.35
 
 
 def expected_drop(distance: float, candidates: Sequence[Candidate]) -> float:
@@ -35,9 +33,10 @@ def expected_drop(distance: float, candidates: Sequence[Candidate]) -> float:
     errors = np.array([(each.drop_interval[1] - each.drop) / Z_95 for each in known])
     measured = closeness @ [candidate.drop for candidate in known] / (closeness @ distances)
     measured_variance = (closeness @ errors / (closeness @ distances)) ** 2
-    prior_variance = (_SLOPE_DOUBT * label_free) ** 2
+    doubt = max(candidate.doubt for candidate in known)
+    prior_variance = (doubt * label_free) ** 2
     trust = prior_variance / (prior_variance + measured_variance)
-    slope = max(label_free + trust * (measured - label_free), label_free / 2)
+    slope = max(label_free + trust * (measured - label_free), label_free * np.exp(-2 * doubt))
 
     # Distance has a sampling error too, and choosing the fastest favours those whose distance came out low.
     margin = closeness @ [candidate.distance_error for candidate in known] / (closeness @ distances)

@@ -165,6 +165,7 @@ class Gate:
             further_drops=self.scoring.further_drops(*compared),
             settings=settings,
             distance=deviation.distance,
+            doubt=deviation.doubt,
             distance_error=deviation.distance_error,
             implied_drop=deviation.distance if deviation.implied_drop is None else deviation.implied_drop,
             latency_ms=self.baseline.latency_ms / timing.speedup,

@@ -19,7 +19,12 @@ import otx_opt
 from otx_opt.plugins import TASKS
 from otx_opt.verbs import work_folder
 from otx_opt_api.engine.order import Order, Outcome, Update
-from otx_opt_api.intake.confinement import EXPORTED_SUFFIXES, check_images_inside, check_self_contained
+from otx_opt_api.intake.confinement import (
+    EXPORTED_SUFFIXES,
+    check_images_inside,
+    check_no_links_out,
+    check_self_contained,
+)
 from otx_opt_api.processes import give_way, without_paths
 from otx_opt_api.schemas import State
 from otx_opt_api.settings import Settings
@@ -67,6 +72,7 @@ def _optimize(order: Order, settings: Settings, job_id: str, reporter: _Reporter
     if order.labels:
         labels = settings.job_folder(job_id) / "labels.txt"
         labels.write_text("\n".join(order.labels), encoding="utf-8")
+    check_no_links_out(root / order.data, root / order.data_bounds)
     dataset = TASKS.load(order.task).read_dataset(root / order.data, labels)
     check_images_inside(dataset, root / order.data_bounds)
     model = order.model_spec or root / str(order.model_path)

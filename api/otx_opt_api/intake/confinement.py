@@ -4,10 +4,18 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
+from otx_opt.data.folder import files_under
 from otx_opt.entities.dataset import DatasetEntity
 from otx_opt.errors import InputError, first_line
 
 EXPORTED_SUFFIXES = (".onnx", ".xml")
+
+
+def check_no_links_out(folder: Path, bounds: Path) -> None:
+    """Before a reader opens any annotation or mask in an operator's folder."""
+    bounds = bounds.resolve()
+    if outside := next((path for path in files_under(folder) if not path.resolve().is_relative_to(bounds)), None):
+        raise InputError(f"The dataset's {outside.relative_to(folder)} is a link that lies outside it.")
 
 
 def check_images_inside(dataset: DatasetEntity, bounds: Path) -> None:

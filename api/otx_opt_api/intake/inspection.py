@@ -32,22 +32,17 @@ def inspect_dataset(file: IO[bytes], folder: Path, task: str, limits: Limits) ->
 
     unpack(file, folder, limits)
     root = _dataset_root(folder)
-    dataset = TASKS.load(task).read_dataset(root)
-    check_images_inside(dataset, folder)
-
-    def check(media: Path) -> None:
-        try:
-            open_picture(media, draft_size=8)
-        except InputError as error:
-            if isinstance(error.__cause__, Image.DecompressionBombError):
-                raise TooLarge(
-                    f"{media} is past the limit of {limits.image_pixels:,} pixels (image_pixels)."
-                ) from error
-            raise
-
     Image.MAX_IMAGE_PIXELS = math.ceil(limits.image_pixels / 2)  # Pillow refuses at twice this, before decoding
-    with ThreadPoolExecutor(2) as pool:
-        list(pool.map(check, (item.media for item in dataset)))
+    try:
+        dataset = TASKS.load(task).read_dataset(root)
+        check_images_inside(dataset, folder)
+        with ThreadPoolExecutor(2) as pool:
+            list(pool.map(lambda item: bool(open_picture(item.media, draft_size=8)), dataset))
+    except InputError as error:
+        if isinstance(error.__cause__, Image.DecompressionBombError):
+            name = str(error).partition(": ")[0].removeprefix("Cannot read the image ")
+            raise TooLarge(f"{name} is past the limit of {limits.image_pixels:,} pixels (image_pixels).") from error
+        raise
     return {
         "path": str(root.relative_to(folder)),
         "task": task,

@@ -111,7 +111,7 @@ def rank_layers(job: Job, rewiring: Rewiring, quantized: ov.Model, images: int) 
         outputs = torch.from_numpy(CompiledModel(rewiring.only_quantized(layer)).run(inputs))
         harm[layer] = max(float(job.problem.distillation_loss(job.network, outputs, expected, 1)), 0)
 
-    in_float, in_int8 = profile_interleaved([float_graph(job, job.network)[0], quantized], _PROFILING_SECONDS)
+    in_float, in_int8 = profile_interleaved([float_graph(job, job.network), quantized], _PROFILING_SECONDS)
     # Leaving INT8 is never quite free: the tensors around the layer grow, and may need converting.
     least = _LEAST_COST * sum(time for _, time in in_int8)
 
@@ -128,7 +128,7 @@ def keep_float_layers(job: Job, tries: int, ranking_images: int) -> None:
         job.control.note("No layers were kept in float, because nothing had been quantized.")
         return
     standings, quantized = job.gate.standings, job.gate.graph_of(start.name)
-    rewiring = Rewiring(quantized, float_graph(job, job.network)[0])
+    rewiring = Rewiring(quantized, float_graph(job, job.network))
     harm = job.workspace.remember(f"harm-{start.name}", lambda: rank_layers(job, rewiring, quantized, ranking_images))
     harm_left = sum(harm.values()) - np.cumsum([0, *harm.values()])
 

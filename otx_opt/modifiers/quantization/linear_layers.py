@@ -5,6 +5,7 @@ does the same sums in under half the time. A transformer gains nothing from INT8
 """
 
 import math
+from enum import StrEnum
 
 import nncf
 import numpy as np
@@ -15,6 +16,7 @@ from otx_opt.deploy.timing import time_interleaved
 
 _FEWEST_TOKENS = 16
 _WORTHWHILE = 1.2
+_WORTH_THE_HARM = 1.5
 
 
 def token_layers(graph: ov.Model) -> list[ov.Node]:
@@ -30,20 +32,33 @@ def token_layers(graph: ov.Model) -> list[ov.Node]:
     ]
 
 
-def convolutions_are_faster(graph: ov.Model) -> bool:
-    """Times the graph's largest such layer in INT8, in both forms."""
+class LinearForm(StrEnum):
+    """How a model's linear layers over many tokens are best run on this CPU."""
+
+    INT8 = "int8"
+    CONVOLUTIONS = "convolutions"
+    FLOAT = "float"
+
+
+def best_linear_form(graph: ov.Model) -> LinearForm:
+    """Times the graph's largest such layer."""
     layers = token_layers(graph)
-    convolutions = [node for node in graph.get_ops() if node.get_type_name() == "Convolution"]
-    # SmoothQuant would then work on all convolutions, which slows a convolutional backbone down.
-    if not layers or sum(map(_products, layers)) < sum(map(_products, convolutions)):
-        return False
+    if not layers:
+        return LinearForm.INT8
     largest = max(layers, key=_products)
     tokens = ops.parameter(largest.input_value(0).shape, np.float32)
     weights = ops.constant(largest.input_value(1).node.data)
     product = ov.Model([ops.matmul(tokens, weights, False, largest.get_transpose_b())], [tokens])
     example = nncf.Dataset([np.random.default_rng(0).standard_normal(tuple(tokens.shape), np.float32)])
-    forms = [nncf.quantize(form, example, subset_size=1) for form in (product, as_convolutions(product))]
-    return time_interleaved(forms, 0.5)[1].speedup > _WORTHWHILE
+    quantized = nncf.quantize(product, example, subset_size=1)
+    convolutions = [node for node in graph.get_ops() if node.get_type_name() == "Convolution"]
+    # Behind a convolutional backbone they take little of the time, and SmoothQuant would slow that backbone down.
+    if sum(map(_products, layers)) < sum(map(_products, convolutions)):
+        pays = time_interleaved([product, quantized], 0.5)[1].speedup > _WORTH_THE_HARM
+        return LinearForm.INT8 if pays else LinearForm.FLOAT
+    rewritten = nncf.quantize(as_convolutions(product), example, subset_size=1)
+    pays = time_interleaved([quantized, rewritten], 0.5)[1].speedup > _WORTHWHILE
+    return LinearForm.CONVOLUTIONS if pays else LinearForm.INT8
 
 
 def _products(node: ov.Node) -> int:

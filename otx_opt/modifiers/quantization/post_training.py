@@ -1,7 +1,7 @@
 """NNCF's post-training quantization of the exported model, and the search among its settings."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import nncf
@@ -11,7 +11,7 @@ from nncf.quantization.range_estimator import RangeEstimatorParameters, RangeEst
 
 from otx_opt.entities.report import Candidate
 from otx_opt.modifiers.quantization.channel_ranges import with_channel_ranges
-from otx_opt.modifiers.quantization.linear_layers import as_convolutions, convolutions_are_faster
+from otx_opt.modifiers.quantization.linear_layers import LinearForm, as_convolutions, best_linear_form
 from otx_opt.modifiers.quantization.settings import QuantizationSettings
 from otx_opt.network.network import Network
 from otx_opt.quiet import errors_only
@@ -37,31 +37,30 @@ class Calibration:
         return self._job.training_inputs(self._count, self._preprocessing, "Calibrating")
 
 
-def is_transformer(graph: ov.Model) -> bool:
+def is_transformer(graph: ov.Model, left_out: Collection[str] = ()) -> bool:
     """Whether there is attention: a fused operation, or a softmax that weighs a matrix product."""
     return any(
         node.get_type_name() == "ScaledDotProductAttention"
         or (node.get_type_name() == "MatMul" and node.input_value(0).node.get_type_name() == "Softmax")
         for node in graph.get_ops()
+        if node.get_friendly_name() not in left_out
     )
 
 
-def after_the_last_layers(graph: ov.Model) -> list[str]:
-    """The nodes that feed no weighted layer, such as box decoding. INT8 saves nothing there, and can ruin scores."""
+def left_in_float(graph: ov.Model, form: LinearForm) -> set[str]:
+    """The nodes that feed no INT8 layer, such as box decoding. INT8 saves nothing there, and can ruin scores."""
+    kinds = {*WEIGHTED} - ({"MatMul"} if form == LinearForm.FLOAT else set())
     feeding: set[ov.Node] = set()
     for node in reversed(graph.get_ordered_ops()):
-        if node in feeding or node.get_type_name() in WEIGHTED:
+        if node in feeding or node.get_type_name() in kinds:
             feeding |= {node, *(value.node for value in node.input_values())}
-    return [
+    return {
         node.get_friendly_name()
-        for node in graph.get_ordered_ops()
+        for node in graph.get_ops()
         # A bias belongs to its layer.
-        if node not in feeding and not (node.get_type_name() == "Add" and _adds_bias(node))
-    ]
-
-
-def _adds_bias(node: ov.Node) -> bool:
-    return node.input_value(0).node.get_type_name() in WEIGHTED and node.input_value(1).node.get_type_name() != "Add"
+        if node not in feeding
+        and not (node.get_type_name() == "Add" and node.input_value(0).node.get_type_name() in kinds)
+    }
 
 
 def nncf_arguments(
@@ -84,24 +83,31 @@ def nncf_arguments(
     }
 
 
-def float_graph(job: Job, network: Network) -> tuple[ov.Model, bool]:
-    """The graph to quantize, and whether its linear layers became convolutions."""
-    graph = network.export()
+def linear_form(job: Job) -> LinearForm:
     with errors_only("nncf"):
-        rewritten = job.workspace.remember("convolutions-are-faster", lambda: convolutions_are_faster(graph))
-    return (as_convolutions(graph) if rewritten else graph), rewritten
+        return LinearForm(job.workspace.remember("linear-form", lambda: best_linear_form(job.network.export())))
+
+
+def float_graph(job: Job, network: Network) -> ov.Model:
+    """The graph to quantize."""
+    return as_convolutions(network.export()) if linear_form(job) == LinearForm.CONVOLUTIONS else network.export()
+
+
+def quantizes_attention(job: Job) -> bool:
+    graph = job.network.export()
+    return is_transformer(graph, left_in_float(graph, linear_form(job)))
 
 
 def quantize(job: Job, network: Network, settings: QuantizationSettings, images: int | None = None) -> ov.Model:
-    graph, rewritten = float_graph(job, network)
+    graph, form = float_graph(job, network), linear_form(job)
     calibration = Calibration(job, network, images or job.options.pot_parameters.stat_subset_size)
     with errors_only("nncf"):
         quantized = nncf.quantize(
             graph,
             nncf.Dataset(calibration),
             subset_size=len(calibration),
-            ignored_scope=nncf.IgnoredScope(names=after_the_last_layers(graph), validate=False),
-            **nncf_arguments(settings, is_transformer(graph), smooth_convolutions=rewritten),
+            ignored_scope=nncf.IgnoredScope(names=sorted(left_in_float(graph, form)), validate=False),
+            **nncf_arguments(settings, quantizes_attention(job), smooth_convolutions=form == LinearForm.CONVOLUTIONS),
         )
     return with_channel_ranges(quantized, graph, calibration) if settings.channel_ranges else quantized
 
@@ -121,7 +127,7 @@ def judge_quantized(
 def judge_first(job: Job, settings: QuantizationSettings) -> Candidate:
     if job.options.pot_parameters.preset == "Mixed":
         settings = settings.model_copy(update={"asymmetric_activations": True})
-    smoothed = " with SmoothQuant" if is_transformer(job.network.export()) else ""
+    smoothed = " with SmoothQuant" if quantizes_attention(job) else ""
     return judge_quantized(job, "int8", settings, f"post-training INT8{smoothed}")
 
 
@@ -135,7 +141,7 @@ def best_settings(job: Job) -> tuple[Candidate | None, QuantizationSettings]:
 
 
 def tune(job: Job, trials: Mapping[str, QuantizationSettings]) -> None:
-    transformer = is_transformer(job.network.export())
+    transformer = quantizes_attention(job)
     # These change nothing for the kind of model at hand.
     moot = {"asymmetric_activations"} if transformer else {"smooth_quant_alpha"}
     for position, (name, trial) in enumerate(trials.items()):

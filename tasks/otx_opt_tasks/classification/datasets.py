@@ -35,6 +35,7 @@ _LAYOUTS = (
     "Valid: DIR/CLASS/images, DIR/train|val|test/CLASS/images, train.txt and val.txt of `path index` lines, or "
     "a CSV file of images and labels. For boxes or masks, add --task detection or --task segmentation."
 )
+_NOT_A_CLASS = re.compile(r"(?<![a-z])(images?|imgs?|train|val|valid|test)(?![a-z])")
 _OTHER_TASKS_FOLDERS = {"annotations", "jpegimages", "labels", "masks"}
 
 
@@ -54,7 +55,7 @@ def read_folder(folder: Path, labels_file: Path | None) -> DatasetEntity:
     inner = [path for split in splits.values() for path in _entries(split)]
     classes = {path.name.lower() for path in (inner if splits else entries) if path.is_dir()}
     tables = [path for path in entries + inner if path.suffix.lower() in (".csv", ".tsv")]
-    if tables and len(classes - _OTHER_TASKS_FOLDERS) < 2:
+    if tables and sum(not _NOT_A_CLASS.search(name) for name in classes - _OTHER_TASKS_FOLDERS) < 2:
         return read_tables(DataFolder(folder), tables, labels_file)
     if (foreign := classes & _OTHER_TASKS_FOLDERS) and classes & {"annotations", "images", "jpegimages"}:
         raise InputError(f"{folder} has a folder '{min(foreign)}', so its folders are not classes. {_LAYOUTS}")

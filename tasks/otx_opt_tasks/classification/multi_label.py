@@ -10,11 +10,6 @@ from otx_opt_tasks.common import calibration, sanity
 Targets = Sequence[tuple[int, ...]]
 
 
-def as_logits(outputs: np.ndarray) -> np.ndarray:
-    """Some models end in a sigmoid of their own."""
-    return calibration.logit(outputs) if outputs.min() >= 0 and outputs.max() <= 1 else outputs
-
-
 def as_switches(targets: Targets, classes: int) -> np.ndarray:
     switches = np.zeros((len(targets), classes), bool)
     for row, target in zip(switches, targets, strict=True):
@@ -29,16 +24,16 @@ class AveragePrecision(Metric):
         return float(np.mean([score for _, score in self.class_scores(outputs, targets).values()] or 0))
 
     def class_scores(self, outputs: np.ndarray, targets: Targets) -> dict[int, tuple[int, float]]:
-        truth, logits = as_switches(targets, outputs.shape[1]), as_logits(outputs)
+        truth = as_switches(targets, outputs.shape[1])
         return {
-            int(index): (int(truth[:, index].sum()), 100 * self._of_class(logits[:, index], truth[:, index]))
+            int(index): (int(truth[:, index].sum()), 100 * self._of_class(outputs[:, index], truth[:, index]))
             for index in np.flatnonzero(truth.any(0))
         }
 
     def deviation(self, original: np.ndarray, outputs: np.ndarray, targets: Targets) -> Deviation:
         truth = as_switches(targets, outputs.shape[1])
         present = truth.any(0)
-        before, after = (as_logits(each)[:, present] for each in (original, outputs))
+        before, after = original[:, present], outputs[:, present]
         chance = calibration.platt_scaling(before, truth[:, present])
         costs = calibration.rank_cost(chance(before), chance(after)) / truth[:, present].mean(0)
         return Deviation(100 * costs.mean(1))

@@ -5,48 +5,57 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from otx_opt import DataFolder, DatasetEntity, DatasetItemEntity, InputError, LabelSchemaEntity, Row, Subset, Table
+from otx_opt import (
+    DataFolder,
+    DatasetEntity,
+    DatasetItemEntity,
+    InputError,
+    LabelSchemaEntity,
+    Row,
+    Subset,
+    Table,
+    read_text,
+)
 from otx_opt_tasks.classification.targets import indexed, ordered_by
 from otx_opt_tasks.common.labels import NAME_FILES, first_spellings
 
 _LABEL_COLUMNS = ("label", "labels", "labelname", "class", "classes", "classname", "category", "tags", "target")
+_FEW = 0.05
 _SWITCHES = {"1": True, "1.0": True, "1,0": True, "true": True, "yes": True, "x": True}
 _SWITCHES |= dict.fromkeys(("0", "0.0", "0,0", "false", "no", ""), False)
 
 
 def read_tables(folder: DataFolder, files: Sequence[Path], labels_file: Path | None) -> DatasetEntity:
-    if folder.chosen and folder.subset_of(folder.chosen, by_name=True):
-        files = [path for path in folder.with_suffix(folder.chosen.suffix.lower()) if path.parent == folder.root]
-    given: dict[tuple[Path, Subset], set[str]] = defaultdict(set)
-    columns: list[str] = []
-    for subset, path in folder.by_subset(files).items():
-        table = Table(path)
-        if folder.find_image(table.header[table.image_column], path, subset):  # there is no header
-            table.rows.insert(0, table.first)
-        label, switches = _label_columns(table)
-        columns += [table.header[column] for column in switches]
-        for row, image, own_subset in table.images(folder, subset):
-            given[image, own_subset] |= _switched_on(table, row, switches) if label is None else _listed(row, label)
-    if not any(given.values()):
-        raise InputError(f"{folder.listing(files)} gives no image a label.")
-
+    if (chosen := folder.chosen) and folder.subset_of(chosen, by_name=True):
+        files = [path for path in folder.with_suffix(chosen.suffix.lower()) if path.parent == chosen.parent]
+    rows, columns = _read_rows(folder, files)
     # A test list without labels, as competitions ship, is no reason to stop.
-    labelled = {subset for (_, subset), names in given.items() if names}
-    folder.pass_over([image for image, subset in given if subset not in labelled], "images of a split have no label")
-    given = {key: names for key, names in given.items() if key[1] in labelled}
-    folder.pass_over(sorted({*folder.images} - {image for image, _ in given}), "images are in no list")
-    spelling = first_spellings([*columns, *(name for names in given.values() for name in sorted(names))])
-    multi_label = any(len({spelling[name] for name in names}) > 1 for names in given.values())
-    if not multi_label and not columns and (blank := [image for (image, _), names in given.items() if not names]):
+    labelled = {subset for (_, subset), each in rows.items() if any(each)}
+    if not labelled:
+        raise InputError(f"{folder.listing(files)} gives no image a label.")
+    rows = {key: each for key, each in rows.items() if key[1] in labelled}
+    folder.pass_over(sorted({*folder.images} - {image for image, _ in rows}), "images have no label")
+    spelling = first_spellings([*columns, *(name for each in rows.values() for row in each for name in sorted(row))])
+    given = {key: {spelling[name] for row in each for name in row} for key, each in rows.items()}
+
+    several = [image for (image, _), names in given.items() if len(names) > 1]
+    blank = [image for (image, _), names in given.items() if not names]
+    if blank and not several and not columns:
         raise InputError(f"{len(blank)} images have an empty label: {folder.listing(blank)}. Fill it in, or drop them.")
-    multi_label = multi_label or not all(given.values())
+    by_repeats_alone = all(len(row) == 1 for each in rows.values() for row in each)
+    if by_repeats_alone and 0 < len(several) < _FEW * len(given):
+        raise InputError(f"{len(several)} images have rows with different labels: {folder.listing(several)}. Keep one.")
+    if multi_label := bool(several or blank):
+        folder.notes.append(
+            f"The data is multi-label: these images have several classes or none: {folder.listing(several + blank)}."
+        )
 
     numbers = not columns and all(re.fullmatch(r"\d{1,5}(\.0)?", name) for name in spelling)
     names = list(dict.fromkeys(spelling.values())) if columns else sorted(set(spelling.values()))
     places = {name: int(float(name)) if numbers else place for place, name in enumerate(names)}
     items = []
     for (image, subset), own in given.items():
-        target = tuple(sorted({places[spelling[name]] for name in own}))
+        target = tuple(sorted({places[name] for name in own}))
         items.append(DatasetItemEntity(image, target if multi_label else target[0], subset))
     schema = LabelSchemaEntity.from_labels(names)
     schema.multi_label = multi_label
@@ -54,6 +63,36 @@ def read_tables(folder: DataFolder, files: Sequence[Path], labels_file: Path | N
     return (
         indexed(dataset, {}, labels_file or folder.named(*NAME_FILES)) if numbers else ordered_by(dataset, labels_file)
     )
+
+
+def _read_rows(
+    folder: DataFolder, files: Sequence[Path]
+) -> tuple[dict[tuple[Path, Subset], list[set[str]]], list[str]]:
+    """For each image, the labels in each of its rows. Also the classes that have a column of their own."""
+    rows, columns, headers = defaultdict(list), [], set()
+    for subset, path in sorted(folder.by_subset(files).items()):
+        if subset == Subset.TESTING and headers and not any(header in read_text(path) for header in headers):
+            continue
+        table = Table(path)
+        headless = folder.find_image(table.header[table.image_column], path, subset)
+        table.rows = [table.first, *table.rows] if headless else table.rows
+        label, switches = _label_columns(table)
+        columns += [table.header[column] for column in switches]
+        headers |= set() if headless else {table.header[column] for column in switches or [label or 0]}
+        if label is not None:
+            _check_spaces(table, label)
+        for row, image, own_subset in table.images(folder, subset):
+            rows[image, own_subset].append(_switched_on(table, row, switches) if label is None else _listed(row, label))
+    return rows, columns
+
+
+def _check_spaces(table: Table, column: int) -> None:
+    names = {name for row in table.rows for name in _listed(row, column)}
+    doubtful = [name for name in sorted(names) if " " in name and names & {*name.split()}]
+    if doubtful and table.header[column].lower() in ("tags", "labels", "classes"):
+        raise table.first.error(
+            f"'{doubtful[0]}' may be one class or several. Separate classes by `;`, or name the column `label`"
+        )
 
 
 def _label_columns(table: Table) -> tuple[int | None, list[int]]:
@@ -68,8 +107,9 @@ def _label_columns(table: Table) -> tuple[int | None, list[int]]:
 
 
 def _listed(row: Row, column: int) -> set[str]:
-    """Names may hold spaces, so only these marks separate several."""
-    return {name.strip(" '\"") for name in re.split("[,;|]", row.cells[column].strip("[]"))} - {""}
+    """Names may hold spaces, so only other marks separate several, unless they are numbers."""
+    text = row.cells[column].strip("[]")
+    return {name.strip(" '\"") for name in re.split("[,;|]" if re.search(r"[^\d ]", text) else " ", text)} - {""}
 
 
 def _switched_on(table: Table, row: Row, columns: Sequence[int]) -> set[str]:

@@ -15,6 +15,7 @@ from otx_opt_tasks.classification.targets import in_model_order
 from otx_opt_tasks.common.calibration import sigmoid, softmax
 
 if TYPE_CHECKING:
+    import openvino as ov
     from torch import Tensor, nn
 
     from otx_opt import Description, Network
@@ -62,6 +63,11 @@ class ClassificationTask(BaseTask):
             )
         return shape[1]
 
+    def finish(self, network: Network, raw: ov.Output) -> list[ov.Output]:
+        """A multi-label model's own sigmoid goes: one image's outputs would not show whether there was one."""
+        own_sigmoid = _is_multi_label(network) and raw.node.get_type_name() == "Sigmoid"
+        return [raw.node.input_value(0) if own_sigmoid else raw]
+
     def loss(self, network: Network, outputs: Tensor, targets: Sequence[Any]) -> Tensor:
         from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 
@@ -94,7 +100,7 @@ class ClassificationTask(BaseTask):
     def decode(cls, outputs: Outputs, description: Description, size: tuple[int, int]) -> dict[str, Any]:
         labels = description.label_schema.labels
         if description.label_schema.multi_label:
-            chances = sigmoid(multi_label.as_logits(outputs[0]))[0]
+            chances = sigmoid(outputs[0][0])
             likely = [index for index in np.argsort(-chances) if chances[index] > 0.5]
             return {"labels": [{"label": labels[index].name, "score": float(chances[index])} for index in likely]}
         probabilities = softmax(as_logits(outputs[0]))[0]

@@ -11,6 +11,7 @@ from otx_opt_tasks.detection.boxes import LABEL, SCORE, Objects, as_array, best_
 
 _LEAST_MAP50 = 1
 _SAME_OBJECT = 0.3
+_DOUBT = 3**-0.5  # of a share that is spread evenly from 0 to twice its mean
 
 
 class MeanAveragePrecision(Metric):
@@ -60,7 +61,8 @@ class MeanAveragePrecision(Metric):
     def deviation(self, original: np.ndarray, outputs: np.ndarray, targets: Sequence[Objects]) -> Deviation:
         """Pairs the two models' detections. A pair costs for its change of rank, and for how far its box moved.
 
-        A move is taken to be independent of the original's own error, so that the two add as squares.
+        If a move is independent of the original's own error, the two add as squares. If NMS only preferred an equally
+        good box, it costs nothing. Without labels the truth may lie anywhere between, so half counts.
         """
         from scipy.optimize import linear_sum_assignment
 
@@ -88,9 +90,10 @@ class MeanAveragePrecision(Metric):
             ranks += weights[1][new] @ calibration.rank_cost(0 * q[new], q[new])
             whole = credit(np.zeros(1))[0]
             moves = weights[0][ours] @ (np.minimum(p, partners)[ours] * (whole - credit(1 - fit[ours, theirs])))
-            return whole * ranks + moves
+            return (whole * ranks + moves) / 2
 
-        return Deviation(np.array([cost(_real(a), _real(b)) for a, b in zip(original, outputs, strict=True)]))
+        costs = [cost(_real(a), _real(b)) for a, b in zip(original, outputs, strict=True)]
+        return Deviation(np.array(costs), doubt=_DOUBT)
 
     def check_baseline(self, outputs: np.ndarray, targets: Sequence[Objects], labels: Sequence[str]) -> None:
         answers, truth = [], []

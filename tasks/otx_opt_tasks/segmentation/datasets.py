@@ -22,6 +22,7 @@ from otx_opt import (
     image_size,
     label_key,
     name_key,
+    some_of,
 )
 from otx_opt_tasks.common import labels
 from otx_opt_tasks.common.torch_data import read_pairs
@@ -34,21 +35,25 @@ _VALID = (
 )
 _AFFIXES = re.compile(r"^(image|img|mask|gt|label)[_-]|[_-](mask|gt|label|seg|l|leftimg8bit|gtfine_labeltrainids)$")
 _OTHER_MASKS = re.compile(r"segmentationobject|_gtfine_(?!labeltrainids)")
+_FEW_INDICES = 48
 _VOID_NAMES = {"void", "unlabelled", "unlabeled", "ignore", "ignored"}
 
 
 def read(source: Any, labels_file: Path | None) -> DatasetEntity:
     if isinstance(source, str | Path):
-        dataset, legend = _read_folder(DataFolder(Path(source)))
+        dataset, legend = _read_folder(DataFolder(Path(source), expects_masks=True))
     else:
         items, names = read_pairs(source, _torch_mask, "(image, mask)")
         dataset, legend = DatasetEntity(items), Legend([LabelEntity(name) for name in names or ()])
 
-    values = {value for item in dataset for value in item.target.values}
+    masks = [{*item.target.values} for item in dataset]
     # Two-class masks are usually saved black and white.
-    white = 1 if values == {0, VOID} and len(legend.labels) in (0, 2) else IGNORED
-    if len(legend.labels) <= VOID:
-        dataset = _mapped(dataset, lambda value: white if value == VOID else value)
+    binary = len(legend.labels) <= 2 and all(each <= {0, 1} or each <= {0, VOID} for each in masks)
+    if binary and len(legend.labels) == 1:
+        legend.labels.insert(0, LabelEntity("background"))
+    if len(legend.labels) <= VOID and any(VOID in each for each in masks):
+        dataset = _mapped(dataset, lambda value: value if value != VOID else 1 if binary else IGNORED)
+        dataset.notes += [] if binary else [f"Pixels with the value {VOID} are neither trained on nor scored."]
     if not _used(dataset):
         raise InputError(f"The masks of {dataset.folder or 'the dataset'} give no pixel a class.")
     if not legend.labels and not labels_file:
@@ -73,7 +78,13 @@ def configured(dataset: DatasetEntity, ignore_value: int | None) -> DatasetEntit
         dataset = _ignoring(dataset, list(classes - {IGNORED}))
         if dataset.labels_are_partial:
             dataset = labels.numbered(dataset, max(_used(dataset), default=0) + 1, {}, None)
-    count = len(dataset.label_schema.labels)
+    count, used = len(dataset.label_schema.labels), _used(dataset)
+    if dataset.labels_are_partial and count > max(_FEW_INDICES, 8 * len(used)):
+        raise InputError(
+            f"The masks hold the values {some_of(sorted(used))}, which look like grey levels rather than class "
+            "indices. Name them in a labelmap.txt, with a line such as `road:128,128,128` for each class, "
+            "or set task_options.ignore_value."
+        )
     for item in dataset:
         if (largest := max(item.target.classes)) >= count:
             value = item.target.values[item.target.classes.index(largest)]
@@ -144,7 +155,8 @@ def _pair(folder: DataFolder, files: Sequence[Path]) -> dict[Path, Path]:
             image for image in found if folder.subset_of(image) == subset or not subset or not folder.subset_of(image)
         ]
         fits = {image: (len(parts & {*folder.parts(image)[:-1]}), image.stem == mask.stem) for image in found}
-        best = [image for image in found if fits[image] == max(fits.values())]
+        closest = max(fits.values(), default=None)
+        best = [image for image in found if fits[image] == closest]
         if not best:
             missing.append(mask)
         elif len(best) > 1:

@@ -60,20 +60,23 @@ def read_mask(path: Path, colors: Colors) -> np.ndarray:
 
 def mask_values(image: Image.Image, colors: Colors, source: object) -> np.ndarray:
     """By colour if `colors` has all of the mask's. Otherwise by palette index or grey level."""
-    if image.mode in ("P", "RGB", "RGBA") and (colors or image.mode != "P"):
+    grey_legend = bool(colors) and all(len(set(color)) == 1 for color, index in colors.items() if index != VOID)
+    if image.mode in ("RGB", "RGBA") or (image.mode == "P" and colors) or (image.mode in ("1", "L") and grey_legend):
         rgb = np.asarray(image.convert("RGB"), np.int32)
-        packed, inverse = np.unique(rgb @ np.int32([65536, 256, 1]), return_inverse=True)
+        packed, first, inverse = np.unique(rgb @ np.int32([65536, 256, 1]), return_index=True, return_inverse=True)
         used = [tuple(int(value).to_bytes(3)) for value in packed]
         if all(color in colors for color in used):
             return np.array([colors[color] for color in used])[inverse].reshape(rgb.shape[:2])
-        if image.mode != "P":
-            if odd := [color for color in used if len(set(color)) > 1]:
-                unknown = next(color for color in odd + used if color not in colors)
-                raise InputError(
-                    f"The mask {source} has the colour {unknown}, and nothing says which class that is. Put a "
-                    "labelmap.txt beside the data, with a line such as `road:128,64,128` for each class."
-                )
-            return rgb[..., 0]
+        indices = np.asarray(image) if image.mode in ("P", "L") else rgb[..., 0]
+        # Indices must not say otherwise than the colours do, or one class would differ between masks.
+        agree = all(colors.get(color, index) == index for color, index in zip(used, indices.flat[first], strict=True))
+        if agree and (image.mode == "P" or all(len(set(color)) == 1 for color in used)):
+            return indices.astype(np.int16)
+        unknown = max((color for color in used if color not in colors), key=lambda color: len(set(color)) > 1)
+        raise InputError(
+            f"The mask {source} has the colour {unknown}, and nothing says which class that is. Put a "
+            "labelmap.txt beside the data, with a line such as `road:128,64,128` for each class."
+        )
     values = np.asarray(image.getchannel(0) if image.mode == "LA" else image)
     if (
         values.ndim != 2

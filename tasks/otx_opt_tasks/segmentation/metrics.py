@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from otx_opt import Deviation, Metric
+from otx_opt import Deviation, InputError, Metric
 from otx_opt_tasks.common import calibration, sanity
 from otx_opt_tasks.segmentation.masks import IGNORED, Mask, resampled
 
@@ -69,7 +69,11 @@ class MeanIoU(Metric):
         shared, predicted, true = (
             outputs[name].sum(0) / outputs["true"].sum() for name in ("shared", "predicted", "true")
         )
-        chance = float(predicted @ true) if np.count_nonzero(true) > 1 else 1 / len(labels)
+        chance = float(predicted @ true)
+        if np.count_nonzero(true) < 2:
+            raise InputError(
+                "The validation masks have only one class, so any model that always gives it would be perfect."
+            )
         if shared.sum() <= chance + _LEAST_AGREEMENT * (1 - chance):
             raise sanity.no_better_than_chance(100 * shared.sum(), 100 * chance)
         counted = outputs["truth"] != IGNORED

@@ -44,10 +44,14 @@ def in_model_order(dataset: DatasetEntity, known: LabelSchemaEntity | None, clas
         return _moved(dataset, moved, known)
 
     places: Sequence[int]
-    if len(own) == classes or (len(own) < classes and dataset.labels_are_partial):
-        places = range(len(own))
-    elif len(own) + 1 == classes and not (ids and max(ids) + 1 == classes):  # torchvision counts the background first
+    # torchvision counts the background first. Bare indices that leave 0 unused have done so already.
+    background = len(own) + 1 == classes and not (ids and max(ids) + 1 == classes)
+    if dataset.labels_are_partial:
+        background = background and 0 in used and (not known or known.labels[0].is_placeholder)
+    if background:
         places = range(1, classes)
+    elif len(own) == classes or (len(own) < classes and dataset.labels_are_partial):
+        places = range(len(own))
     elif len(own) - 1 == classes and 0 not in used:  # Roboflow lists a parent of all classes first
         places = range(-1, classes)
     elif ids and min(ids) >= 0 and max(ids) < classes:
@@ -55,8 +59,10 @@ def in_model_order(dataset: DatasetEntity, known: LabelSchemaEntity | None, clas
     else:
         raise labels.other_count(dataset, classes)
     placed = dict(zip(places, own, strict=True))
-    spare = "" if known or dataset.labels_are_partial else "N/A"
-    names = [placed.get(index, LabelEntity(spare and ("N/A" if index else "background"))) for index in range(classes)]
+    if not known and 0 not in placed:
+        placed[0] = LabelEntity("background")
+    spare = LabelEntity("" if known or dataset.labels_are_partial else "N/A")
+    names = [placed.get(index, spare) for index in range(classes)]
     return _moved(dataset, places, labels.completed(names, known, classes))
 
 

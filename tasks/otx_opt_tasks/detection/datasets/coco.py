@@ -42,8 +42,9 @@ class _File(_Record):
 
 
 def files_in(folder: DataFolder) -> list[Path]:
-    files = [path for path in folder.with_suffix(".json") if path == folder.chosen or not _OTHER_KINDS.match(path.name)]
-    return [path for path in files if all(key in path.read_bytes() for key in (b'"images"', b'"categories"'))]
+    files = [path for path in folder.with_suffix(".json") if _holds(path, b'"images"', b'"categories"')]
+    plain = [path for path in files if path == folder.chosen or not _OTHER_KINDS.match(path.name)]
+    return plain or [path for path in files if _holds(path, b'"bbox"') and not _holds(path, b'"segments_info"')]
 
 
 def read(folder: DataFolder, files: list[Path]) -> DatasetEntity:
@@ -51,7 +52,9 @@ def read(folder: DataFolder, files: list[Path]) -> DatasetEntity:
     # Files that were exported one by one may number the same classes differently, so names are what count.
     categories: dict[str, _Category] = {}
     for _, (_, content) in sorted(contents.items()):
-        for category in content.categories:
+        # Roboflow's parent of all classes may share its name with one of them.
+        used = {each.category_id for each in content.annotations}
+        for category in sorted(content.categories, key=lambda each: each.id not in used):
             categories.setdefault(label_key(category.name), category)
     ordered = sorted(categories, key=lambda key: categories[key].id)
 
@@ -72,11 +75,18 @@ def read(folder: DataFolder, files: list[Path]) -> DatasetEntity:
             raise InputError(f"{path} has boxes for images that it does not list, with the ids {some_of(unknown, 3)}.")
         paths = folder.find_images((image.file_name for image in content.images), path, subset)
         for image in content.images:
-            collector.add_pixels(paths[image.file_name], subset, by_image[image.id], (image.width, image.height))
+            file = paths[image.file_name]
+            collector.add_pixels(
+                file, subset or folder.subset_of(file), by_image[image.id], (image.width, image.height)
+            )
     numbers = [categories[key].id for key in ordered]
     return collector.dataset(
         [categories[key].name for key in ordered], numbers if len(set(numbers)) == len(numbers) else None
     )
+
+
+def _holds(path: Path, *keys: bytes) -> bool:
+    return all(map(path.read_bytes().__contains__, keys))
 
 
 def _parse(path: Path) -> _File:

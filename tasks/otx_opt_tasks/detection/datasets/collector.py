@@ -44,7 +44,11 @@ class Collector:
     def dataset(self, names: Sequence[str] | None, ids: list[int] | None = None) -> DatasetEntity:
         """Names that only the boxes give follow `names`, sorted."""
         folder, found = self._folder, self._found
-        given = sorted({label for each in found.values() for _, label, _ in each if isinstance(label, str)})
+        # Padding sorts names that are numbers by their value.
+        given = sorted(
+            {label for each in found.values() for _, label, _ in each if isinstance(label, str)},
+            key=lambda name: name.zfill(8) if name.isdigit() else name,
+        )
         spelling = first_spellings([*(names or ()), *given])
         if not names or given:
             names = list(dict.fromkeys(spelling.values()))

@@ -8,7 +8,7 @@ from otx_opt import DataFolder, DatasetEntity, Row, Subset, Table
 from otx_opt_tasks.detection.datasets.collector import Annotation, Collector
 
 _BOX_HEADER = re.compile(rb"(?<![a-z])(x[_ ]?(min|1)?|bbox|left)(?![a-z0-9])", re.IGNORECASE)
-_LABELS = ("label", "labelname", "class", "classname", "category", "name")
+_LABELS = ("label", "labels", "labelname", "class", "classname", "category", "classid", "categoryid")
 
 
 def files_in(folder: DataFolder) -> list[Path]:
@@ -21,7 +21,7 @@ def read(folder: DataFolder, files: list[Path]) -> DatasetEntity:
     for subset, path in folder.by_subset(files).items():
         table = Table(path)
         columns, as_sizes = _box_columns(table)
-        label = table.column(*_LABELS)
+        label = _label_column(table, columns)
         found: dict[tuple[Path, Subset], list[Annotation]] = defaultdict(list)
         for row, image, own_subset in table.images(folder, subset):
             boxes = found[image, own_subset]
@@ -44,6 +44,18 @@ def _box_columns(table: Table) -> tuple[list[int], bool]:
             "Valid: xmin, ymin, xmax and ymax; or x, y, width and height, from the top left"
         )
     return columns, None in far
+
+
+def _label_column(table: Table, box_columns: list[int]) -> int | None:
+    """None if the boxes are all of one kind."""
+    if (named := table.column(*_LABELS)) is not None:
+        return named
+    taken = {*box_columns, table.image_column, table.split_column, table.column("width"), table.column("height")}
+    others = [column for column, name in enumerate(table.header) if name and column not in taken]
+    if len(others) > 1:
+        names = ", ".join(table.header[column] for column in others)
+        raise table.first.error(f"any of {names} may hold the class. Name that column `label`")
+    return others[0] if others else None
 
 
 def _corners(row: Row, columns: list[int], as_sizes: bool) -> list[float]:

@@ -5,7 +5,18 @@ from collections import defaultdict
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from otx_opt import DataFolder, DatasetEntity, InputError, Row, Subset, name_key, read_text, read_yaml, subset_named
+from otx_opt import (
+    DataFolder,
+    DatasetEntity,
+    InputError,
+    Row,
+    Subset,
+    name_key,
+    read_text,
+    read_yaml,
+    some_of,
+    subset_named,
+)
 from otx_opt_tasks.common.labels import MOST_CLASSES, NAME_FILES, read_labels
 from otx_opt_tasks.detection.datasets.collector import Annotation, Collector
 
@@ -85,11 +96,16 @@ def _splits(folder: DataFolder, config: dict[str, Any], described: Path | None) 
     splits = {}
     for subset, value in entries.items():
         places = value if isinstance(value, list) else [value]
+        if not all(isinstance(place, str) for place in places):
+            raise InputError(f"{described}: each split should be a path, or a list of paths.")
+        found = {place: _images_at(folder, place, subset) for place in places}
         # Roboflow's `../valid/images` may be in a folder that has been renamed since.
-        splits[subset] = [image for place in places for image in _images_at(folder, str(place), subset)]
-        splits[subset] = splits[subset] or by_folder[subset]
-        if not splits[subset] and subset != Subset.TESTING:
-            raise InputError(f"{described} names {value}, and there are no such images under {folder.root}.")
+        splits[subset] = [image for images in found.values() for image in images] or by_folder[subset]
+        if absent := [place for place, images in found.items() if not images]:
+            problem = f"{described} names {some_of(absent, 3)}, which is not under {folder.root}."
+            if subset != Subset.TESTING and (len(places) > 1 or not splits[subset]):
+                raise InputError(problem)
+            folder.notes.append(problem + (" The split's own folder is read instead." if splits[subset] else ""))
     if splits.get(Subset.VALIDATION) == splits.get(Subset.TRAINING):
         splits.pop(Subset.VALIDATION, None)
     return splits
