@@ -55,7 +55,7 @@ class Metric(ABC):
         drops = []
         for group in range(groups):
             rest = np.flatnonzero(np.arange(len(targets)) % groups != group)
-            theirs = [targets[index] for index in rest]
+            theirs = [targets[index] for index in rest.tolist()]
             drops.append(self.score(original[rest], theirs) - self.score(outputs[rest], theirs))
         return float(np.std(drops)) * math.sqrt(groups - 1)
 

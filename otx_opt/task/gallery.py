@@ -25,7 +25,7 @@ def comparisons(job: Job, report: Report) -> list[Comparison]:
         picture = open_picture(job.splits.validation[changed.index].media)
         if not isinstance(picture, Image.Image):
             continue
-        sides = []
+        sides: list[Shown] = []
         for model in models:
             prediction = model.predict(picture)
             drawn = task.draw(picture, prediction, model.description)

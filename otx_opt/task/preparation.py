@@ -174,7 +174,7 @@ def _load(
 def _typical_size(dataset: DatasetEntity, least: int, most: int) -> tuple[int, int]:
     """The images' median shape, with its shorter side within these bounds, in multiples of a backbone's stride."""
     some = dataset.items[:: math.ceil(len(dataset) / _SIZING_IMAGES)]
-    sizes = np.array([np.shape(open_picture(item.media))[:2] for item in some])
+    sizes = np.array([np.asarray(open_picture(item.media)).shape[:2] for item in some])
     aspect = np.clip(np.median(sizes[:, 1] / sizes[:, 0]), 1 / _WIDEST, _WIDEST)
     shorter = np.clip(np.median(sizes.min(1)), least, most)
     height, width = (_STRIDE * max(round(shorter * max(1, side) / _STRIDE), 1) for side in (1 / aspect, aspect))

@@ -42,7 +42,8 @@ def _task_schema(name: str) -> dict[str, Any]:
         own = TASKS.load(name).options
     except InputError:  # its description says why
         own = Options
-    group = (own, Field(default_factory=dict, description=Hyperparameters.model_fields["task_options"].description))
+    description = Hyperparameters.model_fields["task_options"].description
+    group: Any = (own, Field(default_factory=dict, description=description))
     return create_model("Hyperparameters", __base__=Hyperparameters, task_options=group).model_json_schema()
 
 

@@ -73,8 +73,18 @@ def _coupled_groups(network: Network) -> tuple[list[ChannelGroup], dict[str, str
             module, network.example_input(), forward_fn=lambda model, images: model(images), verbose=False
         )
 
-    groups, skipped = [], {}
-    for coupled in graph.get_all_groups():
+    _bound_the_walks(graph, module, calls)
+    groups, skipped, grouped = [], {}, _output_layers(graph)
+    for layer in graph.module2node:
+        if not isinstance(layer, nn.modules.conv._ConvNd | nn.Linear) or layer in grouped:
+            continue
+        pruner = graph.get_pruner_of_module(layer)
+        try:
+            coupled = graph.get_pruning_group(layer, pruner.prune_out_channels, range(pruner.get_out_channels(layer)))
+        except _Runaway:
+            skipped[names[layer]] = "a reshaping that cannot be followed"
+            continue
+        grouped |= {dep.target.module for dep, _ in coupled if graph.is_out_channel_pruning_fn(dep.handler)}
         group, obstacle = _as_data(coupled, graph, names, calls)
         if obstacle == _OBSTACLES[OPTYPE.OUTPUT]:
             continue
@@ -83,6 +93,36 @@ def _coupled_groups(network: Network) -> tuple[list[ChannelGroup], dict[str, str
         elif group.readers:
             groups.append(group)
     return groups, skipped
+
+
+class _Runaway(Exception):
+    pass
+
+
+def _bound_the_walks(graph: Any, module: nn.Module, calls: Mapping[nn.Module, int]) -> None:
+    """torch-pruning follows channels round a loop of reshapes without end, multiplying them at each turn."""
+    widest = 2 * max(max(parameter.shape, default=0) for parameter in module.parameters())
+
+    def checked(channels: list[Any]) -> list[Any]:
+        if len(channels) > widest or any(abs(channel.idx) > widest for channel in channels):
+            raise _Runaway
+        return channels
+
+    for layer, node in graph.module2node.items():
+        if calls.get(layer, 0) > 1 and node.type != OPTYPE.ELEMENTWISE:
+            node.dependencies = []  # a group that comes here is skipped anyway
+        for dependency in node.dependencies:
+            dependency.index_mapping.append(checked)
+
+
+def _output_layers(graph: Any) -> set[Any]:
+    """The layers that give the model's outputs, with all that follows them."""
+    found, waiting = set(), [node for node in graph.module2node.values() if node.type == OPTYPE.OUTPUT]
+    while waiting:
+        if (node := waiting.pop()).module not in found:
+            found.add(node.module)
+            waiting += [] if node.type in (OPTYPE.CONV, OPTYPE.LINEAR) else node.inputs
+    return found
 
 
 def remove_channels(network: Network, groups: Sequence[ChannelGroup], removed: Mapping[str, Tensor]) -> Kept:

@@ -69,7 +69,8 @@ def _read_rows(
     folder: DataFolder, files: Sequence[Path]
 ) -> tuple[dict[tuple[Path, Subset], list[set[str]]], list[str]]:
     """For each image, the labels in each of its rows. Also the classes that have a column of their own."""
-    rows, columns, headers = defaultdict(list), [], set()
+    rows, columns = defaultdict(list), []
+    headers: set[object] = set()
     for subset, path in sorted(folder.by_subset(files).items()):
         if subset == Subset.TESTING and headers and not any(header in read_text(path) for header in headers):
             continue

@@ -63,7 +63,9 @@ def mask_values(image: Image.Image, colors: Colors, source: object) -> np.ndarra
     grey_legend = bool(colors) and all(len(set(color)) == 1 for color, index in colors.items() if index != VOID)
     if image.mode in ("RGB", "RGBA") or (image.mode == "P" and colors) or (image.mode in ("1", "L") and grey_legend):
         rgb = np.asarray(image.convert("RGB"), np.int32)
-        packed, first, inverse = np.unique(rgb @ np.int32([65536, 256, 1]), return_index=True, return_inverse=True)
+        packed, first, inverse = np.unique(
+            rgb @ np.array([65536, 256, 1], np.int32), return_index=True, return_inverse=True
+        )
         used = [tuple(int(value).to_bytes(3)) for value in packed]
         if all(color in colors for color in used):
             return np.array([colors[color] for color in used])[inverse].reshape(rgb.shape[:2])

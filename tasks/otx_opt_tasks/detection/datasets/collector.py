@@ -62,7 +62,7 @@ class Collector:
             DatasetItemEntity(
                 image,
                 tuple(
-                    Box(*corners, places[spelling[label]] if isinstance(label, str) else label, crowd)  # type: ignore[call-arg]
+                    Box(*corners, places[spelling[label]] if isinstance(label, str) else label, crowd)  # type: ignore[call-arg, arg-type]
                     for corners, label, crowd in annotations
                 ),
                 subset,

@@ -168,7 +168,7 @@ class HuggingFace(Family):
             )
         if missing := [key for key in loading["missing_keys"] if "num_batches_tracked" not in key]:
             raise InputError(f"{source} has no weights for {min(missing)}, so it is not this detector, trained.")
-        size = dict(processor.size)
+        size: Any = dict(processor.size)
         sides = (size["height"], size["width"]) if size.get("height") else None
         shorter = size.get("shortest_edge") or size.get("max_height")
         preprocessing = Preprocessing.parse({"input_size": sides or shorter} | sources.hf_pixel_steps(processor))

@@ -18,7 +18,7 @@ def boxes_and_labels(network: Network, raw: ov.Output) -> list[ov.Output]:
     """`boxes` has corners in the input's pixels and a score, best first. Rows with a score of 0 are padding."""
     rows = _selected(network.module, raw) if isinstance(network.module, Detector) else raw
     height, width = network.preprocessing.input_size
-    boxes = ops.multiply(_columns(rows, 0, 1, 2, 3, 4), np.float32([width, height, width, height, 1]))
+    boxes = ops.multiply(_columns(rows, 0, 1, 2, 3, 4), np.array([width, height, width, height, 1], np.float32))
     labels = ops.convert(ops.squeeze(_columns(rows, 5), [2]), ov.Type.i64)
     return [boxes.output(0), labels.output(0)]
 
@@ -37,7 +37,7 @@ def exported_detections(graph: ov.Model, path: Path, size: tuple[int, int]) -> o
     elif labels is not None and scores is not None and (corners := named("bboxes", 4)) is not None:
         rows = ops.concat([corners, scores, labels], 2)
     elif labels is not None and last_sides.count([5]) == 1:
-        boxes = ops.divide(_as_rows(graph.output(last_sides.index([5])), 5), np.float32([*size[::-1], *size[::-1], 1]))
+        boxes = ops.divide(_as_rows(graph.output(last_sides.index([5])), 5), np.array([*size[::-1] * 2, 1], np.float32))
         rows = ops.concat([boxes, labels], 2)
     else:
         found = ", ".join(f"{min(each.names, default='?')} {each.partial_shape}" for each in graph.outputs)
@@ -86,7 +86,7 @@ def _best_first(rows: ov.Node, count: int) -> ov.Output:
 
 
 def _columns(rows: ov.Node | ov.Output, *columns: int) -> ov.Node:
-    return ops.gather(rows, np.int32(columns), 2)
+    return ops.gather(rows, np.array(columns, np.int32), 2)
 
 
 def _as_rows(output: ov.Output, width: int) -> ov.Node:
