@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Iterable
+from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -57,6 +58,19 @@ def unknown_name(kind: str, name: str, valid: Iterable[str]) -> str:
     hint = f" Did you mean '{nearest[0]}'?" if nearest else ""
     listing = f" Valid: {some_of(names, 12)}." if len(names) <= 12 or not nearest else ""
     return f"Unknown {kind} '{name}'.{hint}{listing}"
+
+
+def require_extra(extra: str, *packages: str) -> None:
+    if missing := [package for package in packages if not find_spec(package)]:
+        raise InputError(f"This needs {missing[0]}. Install otx-opt with its [{extra}] extra.")
+
+
+def refuse_sparsezoo(source: object) -> None:
+    if str(source).lower().startswith("zoo:"):
+        raise InputError(
+            f"{source} is a SparseZoo stub, and SparseZoo has closed. Give your own copy of the file. "
+            "Weights may also be on the Hugging Face Hub: hf:OWNER/NAME or hf:OWNER/NAME/FILE."
+        )
 
 
 def first_line(error: BaseException) -> str:

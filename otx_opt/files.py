@@ -13,6 +13,9 @@ import yaml
 
 from otx_opt.errors import InputError, first_line
 
+_MOST_VALUES = 200_000
+_DEEPEST = 32
+
 
 def read_text(path: Path) -> str:
     try:
@@ -23,36 +26,51 @@ def read_text(path: Path) -> str:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
 
 
-class _PlainLoader(yaml.SafeLoader):
+class PlainLoader(yaml.SafeLoader):
     """Reads numbers as people mean them, and refuses a repeated key, of which YAML would keep the last."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        keys = [key.value for key, _ in node.value]
-        for position, (key, _) in enumerate(node.value):
-            if key.value in keys[:position]:
+        seen = set()
+        for key, _ in node.value:
+            if not isinstance(key, yaml.ScalarNode):
+                raise yaml.MarkedYAMLError(problem="a key must be a name or a number", problem_mark=key.start_mark)
+            if key.value in seen:
                 raise yaml.MarkedYAMLError(problem=f"'{key.value}' is given twice", problem_mark=key.start_mark)
+            seen.add(key.value)
         return super().construct_mapping(node, deep)
 
 
 # YAML 1.1 takes 1e-4 for text, 010 for eight and 1:30 for ninety.
 _INT, _FLOAT = "tag:yaml.org,2002:int", "tag:yaml.org,2002:float"
-_PlainLoader.yaml_implicit_resolvers = {
+PlainLoader.yaml_implicit_resolvers = {
     first: [(tag, pattern) for tag, pattern in resolvers if tag not in (_INT, _FLOAT)]
     for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
 }
-_PlainLoader.add_implicit_resolver(_INT, re.compile(r"[-+]?\d+$"), "-+0123456789")
-_PlainLoader.add_implicit_resolver(_FLOAT, re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"), "-+.0123456789")
-_PlainLoader.add_constructor(_INT, lambda _, node: int(node.value))
+PlainLoader.add_implicit_resolver(_INT, re.compile(r"[-+]?\d+$"), "-+0123456789")
+PlainLoader.add_implicit_resolver(_FLOAT, re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"), "-+.0123456789")
+PlainLoader.add_constructor(_INT, lambda _, node: int(node.value))
 
 
-def parse_yaml(text: str, source: str) -> Any:
+def parse_yaml(text: str, source: str, loader: type[PlainLoader] = PlainLoader) -> Any:
     try:
-        return yaml.load(text.replace("\xa0", " "), _PlainLoader)
+        return bounded(yaml.load(text.replace("\xa0", " "), loader), source)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{source}{line} is not valid YAML: {error.problem}.") from error
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
         raise InputError(f"{source} is not valid YAML: {first_line(error)}.") from error
+
+
+def bounded(data: Any, source: str) -> Any:
+    """Aliases let a few lines stand for billions of values, or for a loop."""
+    level, room = [data], _MOST_VALUES
+    for _ in range(_DEEPEST):
+        groups = [each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list)]
+        if (room := room - sum(map(len, groups))) < 0:
+            raise InputError(f"{source} holds more than {_MOST_VALUES:,} values.")
+        if not (level := [value for group in groups for value in group]):
+            return data
+    raise InputError(f"{source} is nested more than {_DEEPEST} levels deep.")
 
 
 def read_yaml(path: Path) -> dict[str, Any]:

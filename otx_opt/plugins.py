@@ -1,5 +1,6 @@
 """Tasks and modifiers are found through entry points. Listing them imports none."""
 
+from contextlib import suppress
 from importlib.metadata import entry_points
 from typing import Any
 
@@ -24,6 +25,14 @@ class Registry:
             raise InputError(
                 f"The {self._kind} '{name}' ({found[name].value}) failed to import: {first_line(error)}"
             ) from error
+
+    def loadable(self) -> dict[str, Any]:
+        """All that import, by name."""
+        loaded = {}
+        for name in self.names():
+            with suppress(InputError):
+                loaded[name] = self.load(name)
+        return loaded
 
 
 TASKS = Registry("task", "otx_opt.tasks")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
 
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from otx_opt.entities.environment import ModelTemplate
     from otx_opt.network.network import Network
 
+Feature = Literal["training", "sparsification", "checkpoints", "logging"]
 Outputs = Sequence[np.ndarray]
 """What the shipped IR gives for one image, in the order of `Problem.output_names`."""
 
@@ -44,6 +45,14 @@ class Problem(ABC):
     """If so, images are stretched to the input size and never cropped to it."""
     smallest_crop: ClassVar[float] = 0
     """Training never crops to less than this share of an image's area."""
+    takes_any_shape: ClassVar[bool] = True
+    """False if `finish` works for one image of one size only."""
+
+    # What `otx-opt tasks --status` shows. The contract suite checks each entry.
+    features: ClassVar[tuple[Feature, ...]] = ()
+    dataset_layouts: ClassVar[tuple[str, ...]] = ()
+    export_formats: ClassVar[tuple[str, ...]] = ("openvino",)
+    """Any other needs a `finish_tensors` that matches `finish`."""
 
     # Data
 
@@ -51,6 +60,11 @@ class Problem(ABC):
     @abstractmethod
     def read_dataset(cls, source: Any, labels: Path | None = None) -> DatasetEntity:
         """Reads a folder, or a mapping from split names to torch datasets."""
+
+    @classmethod
+    def named_dataset(cls, name: str, root: Path, *, download: bool) -> Any:
+        """What `read_dataset` takes, for `torchvision:NAME`. Its files are kept under `root`."""
+        raise InputError(f"The task '{cls.name}' has no datasets by name. Give a folder.")
 
     @classmethod
     def configure(cls, dataset: DatasetEntity, options: Any) -> DatasetEntity:
@@ -91,6 +105,10 @@ class Problem(ABC):
     def finish(self, network: Network, raw: ov.Output) -> list[ov.Output]:
         """Appends the steps after the raw outputs. That happens after quantization, so they stay in float."""
         return [raw]
+
+    def finish_tensors(self, network: Network, raw: Tensor) -> tuple[Tensor, ...]:
+        """`finish` in PyTorch, for the formats that are exported from there."""
+        return (raw,)
 
     # Training
 

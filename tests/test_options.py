@@ -101,7 +101,7 @@ def test_yaml_as_people_type_it():
 
 def test_flags_beat_assignments_which_beat_the_config(tmp_path):
     (tmp_path / "job.yaml").write_text("model: timm:x\ndata: images\njob: {seed: 1, objective: throughput}")
-    arguments = job_arguments({"model": "timm:y"}, tmp_path / "job.yaml", None, ["job.seed=2"])
+    arguments = job_arguments({"model": "timm:y"}, tmp_path / "job.yaml", ["job.seed=2"])
     assert arguments == {
         "model": "timm:y",
         "data": tmp_path / "images",
@@ -112,4 +112,4 @@ def test_flags_beat_assignments_which_beat_the_config(tmp_path):
 def test_config_file_cannot_run_code(tmp_path):
     (tmp_path / "job.yaml").write_text("model: python:os:getcwd\ndata: images")
     with pytest.raises(InputError, match="names code to run"):
-        job_arguments({"model": None}, tmp_path / "job.yaml", None, [])
+        job_arguments({"model": None}, tmp_path / "job.yaml", [])

@@ -1,6 +1,8 @@
 """Tiny real models and data. The models are just heavy enough for INT8 to be clearly faster."""
 
+import io
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -72,3 +74,36 @@ def python(code, *arguments):
 
 def set_flags(options=OPTIONS):
     return [part for key, value in options.items() for part in ("--set", f"{key}={value}")]
+
+
+def compression_config(**quantization):
+    """In OTX's format."""
+    algorithm = {"algorithm": "quantization", "preset": "mixed", "initializer": {"range": {"num_init_samples": 48}}}
+    params = {"pruning_flops_target": 0.2, "schedule": "baseline", "filter_importance": "geometric_median"}
+    adaptive = {"initial_training_phase_epochs": 1, "patience_epochs": 1, "initial_compression_rate_step": 0.2}
+    return {
+        "base": {"find_unused_parameters": True, "nncf_config": {"compression": [], "log_dir": "logs"}},
+        "nncf_quantization": {
+            "optimizer": {"lr": 2e-5},
+            "nncf_config": {
+                "compression": [algorithm | quantization],
+                "accuracy_aware_training": {"mode": "early_exit", "params": {"maximal_total_epochs": 2}},
+            },
+        },
+        "nncf_quantization_pruning": {
+            "nncf_config": {
+                "compression": [{"algorithm": "filter_pruning", "params": params}, algorithm | quantization],
+                "accuracy_aware_training": {"mode": "adaptive_compression_level", "params": adaptive},
+            }
+        },
+        "order_of_parts": ["nncf_quantization", "nncf_quantization_pruning"],
+    }
+
+
+def stored_weights(entity):
+    return torch.load(io.BytesIO(entity.get_data("weights.pth")))["model"]["state_dict"]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]

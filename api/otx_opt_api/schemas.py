@@ -39,8 +39,10 @@ class JobRequest(Options):
     """An upload's id, or a folder within one that the operator lists."""
     hyperparameters: Hyperparameters = Field(default_factory=Hyperparameters)
     preset: str | None = None
-    recipe: dict[str, Any] | None = None
-    """A whole recipe, to run in place of a preset."""
+    recipe: dict[str, Any] | str | None = None
+    """To run in place of a preset: an object, or the text of a recipe file of ours, SparseML's, OTX's or MASE's."""
+    recipe_args: dict[str, Any] | str | None = None
+    """Values for the recipe's variables."""
     labels: list[Annotated[str, Field(pattern=r"^[^\r\n]+$")]] | None = Field(None, min_length=1)
     """The model's classes in order: the lines of a label file."""
     time_limit: Duration | None = None

@@ -28,6 +28,8 @@ class RegressionTask(otx_opt.BaseTask):
     """Image regression, scored by mean absolute error."""
 
     name = "regression"
+    features, dataset_layouts = ("training", "sparsification", "checkpoints"), ("CSV",)
+    export_formats = ("openvino", "torchscript")
 
     @classmethod
     def read_dataset(cls, source, labels=None):

@@ -8,7 +8,7 @@ import traceback
 
 import typer
 
-from otx_opt.cli import inspection, jobs, remote, service
+from otx_opt.cli import conversion, inspection, jobs, remote, service, training
 from otx_opt.errors import JobCancelled, OtxOptError, first_line
 
 app = typer.Typer(
@@ -22,7 +22,9 @@ for command in (
     inspection.evaluate,
     inspection.predict,
     jobs.pick,
-    jobs.run,
+    conversion.export,
+    training.run,
+    conversion.transform,
     service.serve,
     service.worker,
     remote.submit,
@@ -32,6 +34,7 @@ for command in (
 ):
     app.command()(command)
 app.add_typer(remote.jobs, name="jobs")
+app.add_typer(inspection.recipe, name="recipe")
 
 
 def main() -> None:

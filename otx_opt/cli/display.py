@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from rich.console import Console
@@ -10,7 +10,9 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 from rich.table import Column
 
 from otx_opt.entities.environment import OptimizationParameters
+from otx_opt.entities.run_config import RunConfig
 from otx_opt.errors import JobCancelled
+from otx_opt.launch import is_main_process
 
 
 class _Display(logging.Handler):
@@ -55,8 +57,10 @@ class _Display(logging.Handler):
 
 
 @contextmanager
-def showing_progress(*, resume: bool, verbose: bool, started: float) -> Iterator[OptimizationParameters]:
-    display = _Display(Console(stderr=True), started)
+def showing_progress(
+    *, resume: bool, verbose: bool, started: float, loggers: Sequence[str] = ()
+) -> Iterator[OptimizationParameters]:
+    display = _Display(Console(stderr=True, quiet=not is_main_process()), started)
     logger = logging.getLogger("otx_opt")
     logger.setLevel(logging.DEBUG if verbose else logging.INFO)
     logger.propagate = False
@@ -68,6 +72,7 @@ def showing_progress(*, resume: bool, verbose: bool, started: float) -> Iterator
                 update_progress=display.update_progress,
                 update_step=display.update_step,
                 started_at=started,
+                run_config=RunConfig.parse({"loggers": loggers}, "--"),
             )
     except KeyboardInterrupt:
         raise JobCancelled("Stopped. The same command goes on from here.") from None

@@ -4,13 +4,14 @@ import json
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Option, Typer
 
-from otx_opt.cli.jobs import DATA_HELP, Labels
+import otx_opt
+from otx_opt.cli.flags import DATA_HELP, AsJson, Labels, Preset, RecipeArgs
 from otx_opt.errors import InputError
 
 ModelDir = Annotated[Path, Argument(metavar="MODEL_DIR", help="A model entity's folder.")]
-AsJson = Annotated[bool, Option("--json", help="Print JSON, one object a line.")]
+recipe = Typer(help="Look at a recipe.", no_args_is_help=True)
 
 
 def evaluate(
@@ -22,9 +23,7 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Score a model's OpenVINO file."""
-    from otx_opt import verbs
-
-    result = verbs.evaluate(model, data, split=split, labels=labels, metric=metric)
+    result = otx_opt.evaluate(model, data, split=split, labels=labels, metric=metric)
     repeat = " (a repeat: these test images were scored before)" if result.get("repeat") else ""
     print(
         json.dumps(result)
@@ -45,16 +44,15 @@ def predict(
     import numpy as np
     from PIL import Image
 
-    from otx_opt import verbs
-    from otx_opt.entities.model import ModelEntity
     from otx_opt.plugins import TASKS
+    from otx_opt.verbs.inputs import open_entity
 
-    entity = ModelEntity.load(model)
+    entity = open_entity(model)
     task = TASKS.load(entity.task)
     if draw and draw.exists() and (draw.is_file() or any(draw.iterdir())):
         raise InputError(f"{draw} already holds files. Name a new or empty folder.")
     distinct = len({image.stem.casefold() for image in images}) == len(images)
-    predictions = verbs.predict(entity, images, draw=draw is not None)
+    predictions = otx_opt.predict(entity, images, draw=draw is not None)
     for number, (image, prediction) in enumerate(zip(images, predictions, strict=True), 1):
         masks = {key: value for key, value in prediction.items() if isinstance(value, np.ndarray)}
         if draw:
@@ -81,11 +79,34 @@ def presets(
         _print_pairs({each: read_preset(each)["description"] for each in preset_names()})
 
 
-def tasks() -> None:
+def tasks(status: Annotated[bool, Option("--status", help="Show what each supports.")] = False) -> None:
     """List the installed tasks."""
-    from otx_opt.plugins import task_descriptions
+    from otx_opt.plugins import TASKS, task_descriptions
+    from otx_opt.report.features import feature_table
 
-    _print_pairs(task_descriptions())
+    if status:
+        print(feature_table(TASKS.loadable()), end="")
+    else:
+        _print_pairs(task_descriptions())
+
+
+@recipe.command()
+def show(
+    file: Annotated[Path, Argument(metavar="FILE", help="Ours, SparseML's, OTX's or MASE's.")],
+    recipe_args: RecipeArgs = None,
+    preset: Preset = None,
+    as_yaml: Annotated[bool, Option("--yaml", help="Print it in our own format.")] = False,
+) -> None:
+    """Check a recipe, and print its timeline."""
+    from rich.console import Console
+
+    from otx_opt.cli.timeline import timeline_view
+
+    loaded = otx_opt.Recipe.load(file, recipe_args, otx_opt.Hyperparameters.parse({"job": {"preset": preset}}))
+    if as_yaml:
+        print(loaded.to_yaml(), end="")
+    else:
+        Console().print(timeline_view(loaded))
 
 
 def _print_pairs(pairs: dict[str, str]) -> None:

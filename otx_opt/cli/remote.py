@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Argument, Option
 
-from otx_opt.cli import jobs as local
-from otx_opt.cli.inspection import AsJson
+from otx_opt.cli import flags
+from otx_opt.cli.flags import AsJson
+from otx_opt.cli.jobs import show_report
 from otx_opt.cli.service import DEFAULT_DATA_DIR
 from otx_opt.errors import InputError, JobCancelled, JobFailed
 
@@ -36,15 +37,18 @@ def submit(
     ] = None,
     weights: Annotated[Path | None, Option(help="safetensors, a checkpoint, or an upload's id.")] = None,
     data: Annotated[Path | None, Option(help="A folder, a zip or tar file, or an upload's id.")] = None,
-    task: local.Task = None,
-    labels: local.Labels = None,
-    preset: local.Preset = None,
-    max_drop: local.MaxDrop = None,
-    time_limit: local.JobTimeLimit = None,
-    post_training_only: local.PostTrainingOnly = None,
-    recipe: local.RecipeFile = None,
-    config: local.Config = None,
-    assignments: local.Assignments = None,
+    task: flags.Task = None,
+    labels: flags.Labels = None,
+    preset: flags.Preset = None,
+    max_drop: flags.MaxDrop = None,
+    time_limit: flags.JobTimeLimit = None,
+    post_training_only: flags.PostTrainingOnly = None,
+    runtime: flags.Runtime = None,
+    exports: flags.Exports = None,
+    recipe: flags.RecipeFile = None,
+    recipe_args: flags.RecipeArgs = None,
+    config: flags.Config = None,
+    assignments: flags.Assignments = None,
     worker_label: Annotated[str | None, Option(help="Run only on a worker with this label.")] = None,
     url: Url = _DEFAULT_URL,
 ) -> None:
@@ -52,11 +56,17 @@ def submit(
     from otx_opt.cli.settings import job_arguments
     from otx_opt.entities.hyperparameters import Hyperparameters, job_options
     from otx_opt.files import check_new_folder, read_text
-    from otx_opt.recipe.presets import resolve_recipe
+    from otx_opt.recipe.presets import resolve_recipe, with_recipe
 
-    flags = {"model": model, "weights": weights, "data": data, "task": task, "labels": labels, "preset": preset}
-    given = job_arguments(flags | {"post_training_only": post_training_only}, config, recipe, assignments or [])
-    options = job_options(given["options"], max_drop=max_drop, preset=given.get("preset"), time_limit=time_limit)
+    named = {"model": model, "weights": weights, "data": data, "task": task, "labels": labels, "preset": preset}
+    named |= {"recipe": recipe}
+    given = job_arguments(
+        named | {"post_training_only": post_training_only}, config, assignments or [], exports=exports or []
+    )
+    if "teacher" in given:
+        raise InputError("The service takes no teacher: its jobs distil from the original.")
+    options = job_options(given["options"], max_drop=max_drop, preset=preset, time_limit=time_limit, runtime=runtime)
+    options = with_recipe(options, recipe, recipe_args, preset)
     resolve_recipe(Hyperparameters.parse(options), "optimize")  # a mistake should not wait for the upload
     if out:
         check_new_folder(out)
@@ -106,7 +116,7 @@ def logs(job_id: JobId, url: Url = _DEFAULT_URL) -> None:
 
 
 @jobs.command()
-def download(job_id: JobId, out: local.Out, url: Url = _DEFAULT_URL) -> None:
+def download(job_id: JobId, out: flags.Out, url: Url = _DEFAULT_URL) -> None:
     """Show a job's progress until it ends, and download its result."""
     from otx_opt.files import check_new_folder
 
@@ -191,5 +201,5 @@ def _follow(client: "Client", job_id: str, out: Path) -> None:
         error.exit_status = job.exit_status or error.exit_status
         raise error
     client.download(job_id, out)
-    local.show_report(job.report, out)
+    show_report(job.report, out)
     raise typer.Exit(job.exit_status or 0)

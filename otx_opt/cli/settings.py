@@ -1,5 +1,6 @@
 """Lays a job's settings over each other: --config, then --recipe and --set, then the other flags."""
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -7,12 +8,18 @@ from typing import Any
 from otx_opt.entities.schema import merged
 from otx_opt.errors import InputError
 from otx_opt.files import parse_yaml, read_yaml
+from otx_opt.verbs.inputs import Download
 
-_PATHS = ("weights", "data", "labels")
+_PATHS = ("weights", "data", "labels", "teacher")
 
 
 def job_arguments(
-    flags: Mapping[str, Any], config: Path | None, recipe: Path | None, assignments: Sequence[str]
+    flags: Mapping[str, Any],
+    config: Path | None,
+    assignments: Sequence[str],
+    *,
+    exports: Sequence[str] = (),
+    download: bool = False,
 ) -> dict[str, Any]:
     """The keyword arguments of `optimize` or `train`."""
     stored = merged({}, read_yaml(config)) if config else {}
@@ -20,29 +27,45 @@ def job_arguments(
     arguments = {key: stored.pop(key, None) for key in ("task", "model", *_PATHS, "post_training_only")}
     if config:
         for key in _PATHS:
-            arguments[key] = arguments[key] and config.parent / str(arguments[key])
-        if str(arguments["model"]).lower().startswith(("python:", "mm:")) and not flags["model"]:
-            raise InputError(f"{config} names code to run. If you trust it, add --model {arguments['model']}.")
+            arguments[key] = arguments[key] and beside(config, str(arguments[key]))
+        refuse_code(arguments["model"], config, flags["model"])
     if flags["model"] and flags["model"] != arguments["model"] and arguments["model"]:
         arguments["weights"] = None
 
-    changes = merged({}, dict(map(_assignment, assignments)))
+    changes = assigned(assignments)
+    if exports:
+        pairs = (text.partition(":")[::2] for text in exports)
+        changes = merged(
+            changes, {"job.exports": [{"format": kind, "precision": bits or None} for kind, bits in pairs]}
+        )
     switches = changes.get("nncf_optimization", {})
     chooses_preset = (
         flags.get("preset") or "preset" in changes.get("job", {}) or any("enable" in key for key in switches)
     )
-    if chooses_preset and "name" in stored.get("recipe", {}):
-        del stored["recipe"]
-    if recipe:
-        if flags.get("preset"):
-            raise InputError("--recipe runs in place of a preset. Give either --recipe or --preset.")
-        stored["recipe"] = {"name": recipe.stem} | read_yaml(recipe)
+    if flags.get("recipe") or (chooses_preset and "name" in stored.get("recipe", {})):
+        stored.pop("recipe", None)
 
     arguments = {key: value for key, value in [*arguments.items(), *flags.items()] if value not in (None, "")}
     for required in ("model", "data"):
         if required not in arguments:
             raise InputError(f"--{required} is required, as a flag or in the --config file.")
+    if download:
+        arguments["data"] = Download(str(arguments["data"]))
     return arguments | {"options": merged(stored, changes)}
+
+
+def assigned(assignments: Sequence[str]) -> dict[str, Any]:
+    return merged({}, dict(map(_assignment, assignments)))
+
+
+def beside(file: Path, path: str) -> Path:
+    """A path in a settings file counts from that file."""
+    return Path(path) if re.match(r"(hf|zoo|torchvision):", path, re.IGNORECASE) else file.parent / path
+
+
+def refuse_code(model: object, file: Path, flag: str | None) -> None:
+    if str(model).lower().startswith(("python:", "mm:")) and not flag:
+        raise InputError(f"{file} names code to run. If you trust it, add --model {model}.")
 
 
 def _assignment(text: str) -> tuple[str, Any]:

@@ -92,7 +92,7 @@ class DataFolder:
         groups = defaultdict(list)
         for path in lists:
             groups[self.subset_of(path, by_name=True)].append(path)
-        if self.chosen in groups.get(Subset.NONE, ()):
+        if self.chosen and self.chosen in groups.get(Subset.NONE, ()):
             return {Subset.NONE: self.chosen}
         if len(groups) > 1 and (others := groups.pop(Subset.NONE, None)):
             self.pass_over(others, "files belong to no split")

@@ -7,14 +7,15 @@ import openvino as ov
 
 from otx_opt.data.images import Picture, normalize, to_pixels
 from otx_opt.deploy.ir import Description
-from otx_opt.deploy.runtime import CompiledModel
+from otx_opt.deploy.runtime import Runnable, load_runnable
 from otx_opt.problem import Outputs, Problem
 
 
 class DeployedModel:
-    def __init__(self, graph: ov.Model, problem: type[Problem]) -> None:
+    def __init__(self, graph: ov.Model, problem: type[Problem], runnable: Runnable | None = None) -> None:
+        """`runnable` runs in the graph's place, for a model that was judged in another runtime."""
         self.description = Description.read(graph)
-        self._model, self._problem = CompiledModel(graph), problem
+        self._model, self._problem = load_runnable(graph if runnable is None else runnable), problem
 
     def outputs(self, picture: Picture) -> Outputs:
         preprocessing = self.description.preprocessing

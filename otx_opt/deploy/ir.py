@@ -15,6 +15,7 @@ from otx_opt.entities.preprocessing import Preprocessing
 from otx_opt.errors import InputError, first_line
 
 IR_FILES = ("openvino.xml", "openvino.bin")
+ONNX_FILE = "model.onnx"
 CORE = ov.Core()
 _OWN_KEY = ["otx_opt", "description"]
 _RAW = "otx_opt_raw_outputs"
@@ -47,15 +48,18 @@ class Description:
         for key, value in model_info.items():
             model.set_rt_info(value, ["model_info", key])
         # Model API's keys cannot hold spaces in names, the crop share or the filter.
+        model.set_rt_info(self.to_json(), _OWN_KEY)
+
+    def to_json(self) -> str:
         exact = {
             "format_version": 1,
             "task": self.task,
             "labels": [[label.name, label.description] for label in self.label_schema.labels],
             "multi_label": self.label_schema.multi_label,
-            "preprocessing": preprocessing.model_dump(),
+            "preprocessing": self.preprocessing.model_dump(),
             "settings": self.settings,
         }
-        model.set_rt_info(json.dumps(exact), _OWN_KEY)
+        return json.dumps(exact)
 
     @classmethod
     def is_in(cls, model: ov.Model) -> bool:
@@ -63,10 +67,14 @@ class Description:
 
     @classmethod
     def read(cls, model: ov.Model) -> Self:
-        exact = json.loads(model.get_rt_info(_OWN_KEY).astype(str))
+        return cls.from_json(model.get_rt_info(_OWN_KEY).astype(str))
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        exact = json.loads(text)
         labels = LabelSchemaEntity([LabelEntity(*label) for label in exact["labels"]])
-        labels.multi_label = exact.get("multi_label", False)
-        return cls(exact["task"], labels, Preprocessing.parse(exact["preprocessing"]), exact.get("settings", {}))
+        labels.multi_label = exact["multi_label"]
+        return cls(exact["task"], labels, Preprocessing.parse(exact["preprocessing"]), exact["settings"])
 
 
 def finished(graph: ov.Model, finish: Callable[[ov.Output], list[ov.Output]], names: Sequence[str]) -> ov.Model:
@@ -108,11 +116,16 @@ def read_model(path: Path) -> ov.Model:
         raise InputError(f"{path} is not a valid ONNX or OpenVINO IR file: {first_line(error)}") from error
 
 
+def model_files(runtime: str) -> tuple[str, ...]:
+    """What a job keeps of each model."""
+    return IR_FILES if runtime == "openvino" else (*IR_FILES, ONNX_FILE)
+
+
 def entity_model(entity: ModelEntity, folder: str = "") -> ov.Model:
     xml, weights = (entity.get_data(folder + name) for name in IR_FILES)
     return CORE.read_model(xml, weights)
 
 
-def save_model(model: ov.Model, folder: Path) -> None:
+def save_model(model: ov.Model, folder: Path, *, fp16: bool = False) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    ov.save_model(model, folder / IR_FILES[0], compress_to_fp16=False)
+    ov.save_model(model, folder / IR_FILES[0], compress_to_fp16=fp16)

@@ -1,4 +1,4 @@
-"""Running a model in OpenVINO on this CPU."""
+"""Running a model on this CPU: in OpenVINO or, if it comes as the bytes of an ONNX file, in ONNX Runtime."""
 
 import os
 import platform
@@ -10,6 +10,7 @@ import openvino as ov
 
 from otx_opt.deploy.ir import CORE
 from otx_opt.entities.report import Layer
+from otx_opt.errors import require_extra
 
 _WEIGHTED_KERNELS = ("Convolution", "Deconvolution", "FullyConnected", "MatMul")
 
@@ -51,17 +52,42 @@ class CompiledModel:
         return layers
 
 
+class OnnxModel:
+    def __init__(self, model: bytes) -> None:
+        require_extra("onnx", "onnxruntime")
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = cpu_threads(), 3
+        # Threads that spin after a call would take time from the model that is timed next.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        self.session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+    def outputs(self, batch: np.ndarray) -> tuple[np.ndarray, ...]:
+        return tuple(self.session.run(None, {self.session.get_inputs()[0].name: batch}))
+
+
+Runnable = ov.Model | bytes
+
+
+def load_runnable(model: Runnable) -> CompiledModel | OnnxModel:
+    return OnnxModel(model) if isinstance(model, bytes) else CompiledModel(model)
+
+
 def layer_name(node_names: list[str]) -> str:
     """The PyTorch module behind some fused nodes, where the converter recorded one."""
     named = [name for name in node_names if name.startswith("__module.")]
     return named[0].removeprefix("__module.").split("/")[0] if named else node_names[0]
 
 
+def cpu_threads() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def describe_machine() -> dict[str, str]:
-    threads = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return {
         "cpu": CORE.get_property("CPU", "FULL_DEVICE_NAME").strip(),
-        "cpu_threads": str(threads),
+        "cpu_threads": str(cpu_threads()),
         "system": f"{platform.system()} {platform.machine()}",
         "python": platform.python_version(),
         **{package: version(package) for package in ("otx-opt", "openvino", "nncf", "torch")},

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import openvino as ov
 
-from otx_opt.deploy.runtime import CompiledModel
+from otx_opt.deploy.runtime import CompiledModel, OnnxModel, Runnable
 
 _TURN_SECONDS = 0.02
 _FEWEST_ROUNDS = 9
@@ -23,16 +23,15 @@ class Timing:
     speedup_interval: tuple[float, float]
 
 
-def time_interleaved(graphs: Sequence[ov.Model], seconds: float, objective: str = "latency") -> list[Timing]:
+def time_interleaved(graphs: Sequence[Runnable], seconds: float, objective: str = "latency") -> list[Timing]:
     """Takes about `seconds`, or longer for slow models. For throughput, latency is the time per image."""
-    make_turn = _throughput_turn if objective == "throughput" else _latency_turn
     rounds: list[list[float]] = []
     end = time.perf_counter() + seconds
     # Where its weights land in memory makes one compilation of a small model several percent faster than
     # the next. So all models are compiled together, and again for as long as that is cheap.
     while not rounds or time.perf_counter() < end:
         started = time.perf_counter()
-        turns = [make_turn(CompiledModel(graph, objective)) for graph in graphs]
+        turns = [_turn(graph, objective) for graph in graphs]
         compiling = time.perf_counter() - started
         end += compiling
         share = max(seconds / _COMPILATIONS, compiling)
@@ -67,6 +66,14 @@ def _rounds(turns: Sequence[Callable[[], float]], seconds: float, fewest: int) -
     return rounds
 
 
+def _turn(graph: Runnable, objective: str) -> Callable[[], float]:
+    if isinstance(graph, bytes):
+        model = OnnxModel(graph)
+        batch = np.random.default_rng(0).standard_normal(model.session.get_inputs()[0].shape, np.float32)
+        return _repeated(lambda: model.outputs(batch))
+    return (_throughput_turn if objective == "throughput" else _latency_turn)(CompiledModel(graph, objective))
+
+
 def _random_input(model: CompiledModel) -> ov.Tensor:
     shape = tuple(model.compiled.input(0).shape)
     return ov.Tensor(np.random.default_rng(0).standard_normal(shape, np.float32))
@@ -75,10 +82,13 @@ def _random_input(model: CompiledModel) -> ov.Tensor:
 def _latency_turn(model: CompiledModel) -> Callable[[], float]:
     request = model.compiled.create_infer_request()
     request.set_input_tensor(_random_input(model))
+    return _repeated(lambda: request.infer(share_outputs=True))
 
+
+def _repeated(call: Callable[[], object]) -> Callable[[], float]:
     def one_call() -> float:
         start = time.perf_counter()
-        request.infer(share_outputs=True)
+        call()
         return time.perf_counter() - start
 
     def turn() -> float:

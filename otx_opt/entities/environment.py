@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from otx_opt.entities.hyperparameters import Hyperparameters
 from otx_opt.entities.labels import LabelEntity, LabelSchemaEntity
 from otx_opt.entities.model import ModelConfiguration, ModelEntity
+from otx_opt.entities.run_config import RunConfig
 
 if TYPE_CHECKING:
     from torch import nn
@@ -39,6 +40,10 @@ class OptimizationParameters:
     """Called with the current step's name, how much of it is done, and its total (0 if unknown)."""
     started_at: float | None = None
     """A `time.monotonic()` value to count the time limit from, if the job began before this call."""
+    run_config: RunConfig = field(default_factory=RunConfig)
+    """How long training runs, and where it keeps checkpoints and logs."""
+    confined: bool = False
+    """The recipe comes from a stranger, and may read no file outside the job's own."""
 
 
 @dataclass
@@ -56,6 +61,8 @@ class TaskEnvironment:
     hyper_parameters: Hyperparameters = field(default_factory=Hyperparameters)
     label_schema: LabelSchemaEntity | None = None
     """The model's classes in order. None leaves that to the model's own config, or else the dataset."""
+    teacher: ModelEntity | None = None
+    """What a recipe distils from, in place of the original."""
 
     def get_labels(self) -> list[LabelEntity]:
         return self.label_schema.labels if self.label_schema else []

@@ -2,18 +2,19 @@
 
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
-from otx_opt.entities.preprocessing import PreprocessingOverrides
-from otx_opt.entities.schema import Options, merged
+from otx_opt.entities.preprocessing import PreprocessingOverrides, Size
+from otx_opt.entities.schema import AnyCase, Options, merged
 
 _SHORTCUTS = {
     "max_drop": "nncf_optimization.maximal_accuracy_degradation",
     "preset": "job.preset",
     "time_limit": "job.time_limit",
     "epochs": "learning_parameters.num_iters",
+    "runtime": "job.runtime",
 }
 _SECONDS = {"h": 3600, "m": 60, "s": 1}
 _DURATION_PART = r"(\d+(?:\.\d+)?)\s*(h(?:ours?)?|m(?:in(?:ute)?s?)?|s(?:ec(?:ond)?s?)?)\s*"
@@ -55,9 +56,17 @@ class PotParameters(Options):
 
 class LearningParameters(Options):
     batch_size: int = Field(16, ge=2, le=2048)
-    """Images per training step."""
+    """Images per forward pass, over all processes."""
+    gradient_accumulation: int = Field(1, ge=1, le=1024)
+    """Batches per optimizer step."""
+    optimizer: Annotated[Literal["adamw", "adam", "sgd"], AnyCase] | None = None
+    """AdamW by default, or SGD for a scheduled recipe whose rates are too high for it."""
+    momentum: float = Field(0.9, ge=0, lt=1)
+    """SGD's."""
+    weight_decay: float = Field(0, ge=0)
+    """Until the recipe sets another."""
     learning_rate: float | None = Field(None, ge=1e-7, le=1)
-    """AdamW's peak rate. Replaces the recipe's."""
+    """Replaces the recipe's peak rate. For a scheduled recipe, it is the rate until that sets one."""
     num_iters: int | None = Field(None, ge=1, le=1000)
     """Epochs of each training stage. Replaces the recipe's."""
     enable_early_stopping: bool = True
@@ -66,6 +75,40 @@ class LearningParameters(Options):
     """Epochs without improvement before that."""
     horizontal_flip: bool = False
     """Mirror images when training on labels. Wrong for text, digits and the like."""
+    mixed_precision: bool = False
+    """Train in 16 bits, except while quantizers are in place. It slows down a CPU without bfloat16."""
+    ema_decay: float = Field(0, ge=0, lt=1)
+    """Above 0, a moving average of the weights is validated and returned."""
+    device: Annotated[Literal["auto", "cpu", "cuda"], AnyCase] = "auto"
+    """Where to train. auto takes CUDA if it is there. Models are always judged on the CPU."""
+
+
+EXPORT_PRECISIONS = {
+    "openvino": ("fp32", "fp16", "int8"),
+    "onnx": ("fp32", "int8"),
+    "torchscript": ("fp32",),
+    "torch_export": ("fp32",),
+}
+
+
+class ExportOptions(Options):
+    format: Annotated[Literal["openvino", "onnx", "torchscript", "torch_export"], AnyCase] = "openvino"
+    precision: Annotated[Literal["fp32", "fp16", "int8"], AnyCase] | None = None
+    """By default the model's own, where the format has it."""
+    batch: Annotated[int, Field(ge=1, le=256)] | Annotated[Literal["dynamic"], AnyCase] = 1
+    image_size: Size | None = None
+    """In place of the model's."""
+    dynamic_size: bool = False
+    layout: Annotated[Literal["plain", "hub"], AnyCase] = "plain"
+    """hub adds a model card and the float weights."""
+
+    @model_validator(mode="after")
+    def _check_precision(self) -> Self:
+        if self.precision not in (None, *EXPORT_PRECISIONS[self.format]):
+            raise ValueError(
+                f"{self.format} has no {self.precision}. Valid: {', '.join(EXPORT_PRECISIONS[self.format])}"
+            )
+        return self
 
 
 class JobParameters(Options):
@@ -79,10 +122,20 @@ class JobParameters(Options):
     """Further budgets in points, by metric. `worst_class` bounds the drop of every single class."""
     objective: Literal["latency", "throughput"] = "latency"
     """Time one image at a time, or a stream of them on all cores."""
+    runtime: Annotated[Literal["openvino", "onnxruntime"], AnyCase] = "openvino"
+    """The runtime that candidates are scored and timed in."""
+    exports: list[ExportOptions] = Field(default_factory=list, max_length=8)
+    """Further files to make of the result. Each is scored in its own runtime and held to the budget."""
     latency_target_ms: float | None = Field(None, gt=0)
     """Return the most accurate model that is this fast. The budget then holds only if it is set too."""
     seed: int = Field(0, ge=0, lt=2**32)
     """Seeds the choice of images, augmentation and new weights."""
+
+    @model_validator(mode="after")
+    def _check_objective(self) -> Self:
+        if self.runtime != "openvino" and self.objective != "latency":
+            raise ValueError("throughput can be measured in OpenVINO only")
+        return self
 
 
 class Hyperparameters(Options):

@@ -47,6 +47,9 @@ class OptimizationMethod(IntEnum):
     BLOCK_REMOVAL = 3
     INPUT_RESOLUTION = 4
     LOW_RANK_FACTORIZATION = 5
+    SPARSITY = 6
+    LAYER_FUSION = 7
+    SIMULATION = 8
 
 
 @dataclass

@@ -34,6 +34,8 @@ class Candidate(Figures):
     weights: str
     """The revision of float weights behind it. Candidates that differ only in quantization share one."""
     details: dict[str, Any] = {}
+    sparsity: float = 0
+    """The share of zeros in the tensors that were sparsified."""
     drop: float = 0
     drop_interval: Interval = (0, 0)
     further_drops: dict[str, float] = {}
@@ -88,6 +90,18 @@ class HeldOutScore(BaseModel):
     """An ancestor of this model was already scored on these images."""
 
 
+class ExportRecord(BaseModel):
+    """An export as it scored, reloaded, in its own runtime."""
+
+    name: str
+    runtime: str
+    within_budget: bool
+    score: float
+    drop: float
+    drop_interval: Interval
+    size_bytes: int
+
+
 class DataSummary(BaseModel):
     train: int
     validation: int
@@ -105,7 +119,10 @@ class Report(BaseModel):
     higher_is_better: bool = True
     budget: float
     further_budgets: dict[str, float] = {}
+    budget_only: bool = False
+    """The recipe aims at something other than speed, so the model need not be faster."""
     objective: str
+    runtime: str = "openvino"
     latency_target_ms: float | None
     preset: str
     candidate: str | None
@@ -114,9 +131,11 @@ class Report(BaseModel):
     drop_interval: Interval | None
     expected_drop: float | None
     speedup: float | None
+    """None for a simulation, whose speed says nothing about the hardware that it simulates."""
     optimized: Figures | None
     baseline: Figures
     test: HeldOutScore | None = None
+    exports: list[ExportRecord] = []
     candidates: list[Candidate]
     inspection: Inspection = Inspection()
     data: DataSummary
@@ -144,6 +163,6 @@ def figures_of(candidate: Candidate | None) -> dict[str, Any]:
         "drop": candidate.drop,
         "drop_interval": candidate.drop_interval,
         "expected_drop": candidate.expected_drop,
-        "speedup": candidate.speedup,
+        "speedup": None if "SIMULATION" in candidate.methods else candidate.speedup,
         "optimized": Figures(**candidate.model_dump()),
     }

@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Iterator, Mapping
 from typing import Any, Self, get_args
 
-from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, ValidationInfo, field_validator
 from pydantic_core import ErrorDetails
 
 from otx_opt.errors import InputError, some_of
@@ -19,7 +19,8 @@ class Options(BaseModel):
     @classmethod
     def _refuse_switch_for_number(cls, value: object, info: ValidationInfo) -> object:
         annotation = cls.model_fields[str(info.field_name)].annotation
-        if isinstance(value, bool) and bool not in (annotation, *get_args(annotation)):
+        kinds = [type(each) if isinstance(each, bool) else each for each in (annotation, *get_args(annotation))]
+        if isinstance(value, bool) and bool not in kinds:
             raise ValueError("Input should not be true or false")
         return value
 
@@ -61,6 +62,8 @@ class Options(BaseModel):
             return f"{prefix}{key} is required."
         if problem["type"] != "extra_forbidden":
             reason = problem["msg"].removeprefix("Value error, ")
+            if problem["type"] == "value_error" and isinstance(problem["input"], Mapping):  # of fields together
+                return f"{(prefix + key).rstrip('.')}: {reason}."
             return f"{(prefix + key).rstrip('.')}: {reason}, but it is {str(problem['input'])[:80]!r}."
         group, _, leaf = key.rpartition(".")
         keys = [*cls.dotted_keys(), *(f"{group}.{name}" for name in cls._keyed_options(problem["loc"]))]
@@ -72,13 +75,21 @@ class Options(BaseModel):
         return f"Unknown key '{prefix}{key}'.{hint}{valid}"
 
 
+def _lower(value: object) -> object:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+AnyCase = BeforeValidator(_lower)
+"""For a choice among lower-case names."""
+
+
 def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     """`base` with `changes` laid over it. Mappings merge by key, and `a.b` is short for `a: {b: ...}`."""
     result = dict(base)
     for dotted, change in changes.items():
         key, _, rest = str(dotted).partition(".")
         value = {rest: change} if rest else change
-        if isinstance(value, Mapping):
+        if isinstance(value, Mapping) and key != "metadata":  # whose keys are the user's own
             value = merged(result[key] if isinstance(result.get(key), Mapping) else {}, value)
         result[key] = value
     return result

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from pydantic import Field
 
@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 class LearningRate(Modifier):
     """A linear warm-up, then a cosine down to zero."""
+
+    kind: ClassVar[str] = "learning_rate"
 
     peak: float = Field(1e-4, gt=0, le=1)
     warmup: float = Field(0.05, ge=0, lt=1)
@@ -32,6 +34,8 @@ class LearningRate(Modifier):
 
 class Distil(Modifier):
     """Trains towards the original model's outputs."""
+
+    kind: ClassVar[str] = "distillation"
 
     hardness: float = Field(1, ge=0, le=1)
     """The teacher's share of the loss. Labels get the rest."""

@@ -3,26 +3,20 @@
 from __future__ import annotations
 
 import copy
-import logging
 import math
 from collections import defaultdict
 from typing import TYPE_CHECKING
 
-import numpy as np
-import openvino as ov
-import openvino.opset13 as ops
 import torch
 
-from otx_opt.deploy.ir import Description
-from otx_opt.deploy.runtime import CompiledModel
 from otx_opt.network.head import Head
-from otx_opt.runner.hooks import record_epoch
-from otx_opt.runner.runner import Augmentation, Batch, Hook, Runner
+from otx_opt.runner.hooks import merit, record_epoch
+from otx_opt.runner.loop import Batch
+from otx_opt.runner.runner import Augmentation, Hook, Runner
 
 if TYPE_CHECKING:
     from otx_opt.modifiers.training import Distil, LearningRate
 
-logger = logging.getLogger("otx_opt")
 _SMALLEST_SIZE = 0.005
 
 
@@ -52,7 +46,7 @@ class LearningRateHook(Hook):
             factor = (1 + math.cos(math.pi * (position - warmup) / (1 - warmup))) / 2
         for group in runner.optimizer.param_groups:
             group["lr"] = peak * factor * group.get("factor", 1)
-            group["weight_decay"] = self._options.weight_decay
+            group["weight_decay"] = runner.job.options.learning_parameters.weight_decay or self._options.weight_decay
 
 
 class DistilHook(Hook):
@@ -66,38 +60,33 @@ class DistilHook(Hook):
         runner.augmentation = Augmentation(self._options.smallest_crop, flip, self._options.crops_per_image)
 
     def on_ready(self, runner: Runner) -> None:
+        runner.require_teacher(0)
         self._head = Head(runner.job.network)
 
     def before_step(self, runner: Runner) -> None:
         # Attached for one step at a time, so that copies and exports of the model do not carry it.
         self._watcher = self._head.layer.register_forward_hook(self._head.record)
 
-    def loss(self, runner: Runner, batch: Batch, outputs: torch.Tensor, loss: torch.Tensor) -> torch.Tensor:
+    def after_step(self, runner: Runner) -> None:
         self._watcher.remove()
+
+    def loss(self, runner: Runner, batch: Batch, outputs: torch.Tensor, loss: torch.Tensor) -> torch.Tensor:
         job, options = runner.job, self._options
         answers = job.teacher.answers(batch.views)
-        teacher = torch.from_numpy(answers.outputs)
+        teacher = torch.from_numpy(answers.outputs).to(outputs.device)
         distilled = job.problem.distillation_loss(job.network, outputs, teacher, options.temperature)
         if options.features and answers.features.size and job.teacher.shares_features:
-            wanted = torch.from_numpy(answers.features[:, job.network.features or slice(None)])
-            error = (self._head.inputs.flatten(1) - wanted).square().mean() / wanted.var(0).mean().clamp_min(1e-12)
+            wanted = torch.from_numpy(answers.features[:, job.network.features or slice(None)]).to(outputs.device)
+            error = (self._head.inputs.flatten(1).float() - wanted).square().mean() / wanted.var(0).mean().clamp_min(
+                1e-12
+            )
             distilled = distilled + options.features * error
         return (1 - options.hardness) * loss + options.hardness * distilled
 
 
 class KeepBestHook(Hook):
     def on_epoch_end(self, runner: Runner) -> None:
-        job, items = runner.job, runner.job.splits.validation
-        inputs = job.control.track("Validating", job.loader.inputs(items, job.network.preprocessing), len(items))
-        # PyTorch gives the raw outputs, which spares an export each epoch. Only the task's last steps are exported.
-        raw = ops.parameter(job.network.output_shape(), np.float32)
-        last_steps = CompiledModel(ov.Model(job.problem.finish(job.network, ops.convert(raw, "f32").output(0)), [raw]))
-        targets, metric = [item.target for item in items], job.gate.scoring.metric
-        description = Description(job.problem.name, job.label_schema, job.network.preprocessing)
-        outputs = (last_steps.outputs(np.ascontiguousarray(job.network.run(batch))) for batch in inputs)
-        score = metric.score(job.problem.summarize(outputs, targets, description), targets)
-        logger.info("Epoch %d: %s %.2f", runner.epoch, metric.name, score)
-        if record_epoch(runner, -metric.drop(0, score)):
+        if record_epoch(runner, merit(runner)):
             runner.memory["best_weights"] = copy.deepcopy(runner.module.state_dict())
 
     def on_end(self, runner: Runner) -> None:

@@ -46,9 +46,17 @@ class FactoredConvolution(nn.Module):
         return self.horizontal(self.vertical(inputs))
 
 
+class FusedNorm(nn.Sequential):
+    """Stands where a batch norm was, and keeps the activation that timm puts inside some."""
+
+    def __init__(self, norm: nn.Module) -> None:
+        super().__init__(*norm.children())
+
+
 class Edits(BaseModel):
     removed_blocks: list[str] = []
     factored: list[str] = []
+    fused_norms: list[str] = []
     resized: dict[str, dict[str, int | tuple[int, ...]]] = {}
     """For each module whose tensors shrank, its size attributes afterwards."""
 
@@ -62,9 +70,15 @@ class Edits(BaseModel):
         for half in ("vertical", "horizontal"):
             self.record_sizes(module, f"{name}.{half}")
 
+    def record_fusion(self, module: nn.Module, convolution: str, norm: str) -> None:
+        self.fused_norms.append(norm)
+        self.resized.pop(norm, None)
+        self.record_sizes(module, convolution)
+
     def record_removal(self, block: str) -> None:
         self.removed_blocks = [*(name for name in self.removed_blocks if not is_inside(name, block)), block]
         self.factored = [name for name in self.factored if not is_inside(name, block)]
+        self.fused_norms = [name for name in self.fused_norms if not is_inside(name, block)]
         self.resized = {name: sizes for name, sizes in self.resized.items() if not is_inside(name, block)}
 
     def replay(self, module: nn.Module, state: Mapping[str, torch.Tensor]) -> None:
@@ -75,8 +89,12 @@ class Edits(BaseModel):
             for name in self.factored:
                 if isinstance(layer := module.get_submodule(name), nn.Conv2d):
                     module.set_submodule(name, FactoredConvolution(layer, 1))
+            for name in self.fused_norms:
+                module.set_submodule(name, FusedNorm(module.get_submodule(name)), strict=True)
             for name, sizes in self.resized.items():
                 layer = module.get_submodule(name)
+                if f"{name}.bias" in state and getattr(layer, "bias", ...) is None:  # it came from a fused norm
+                    layer.bias = nn.Parameter(torch.zeros(0))
                 for attribute in sizes.keys() & _SIZE_ATTRIBUTES:
                     setattr(layer, attribute, sizes[attribute])
                 for key, tensor in [

@@ -1,25 +1,31 @@
 """From PyTorch to OpenVINO."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 
 import numpy as np
 import openvino as ov
 import torch
+from openvino._offline_transformations import compress_quantize_weights_transformation
 from torch import nn
 
 from otx_opt.errors import InputError, first_line
+from otx_opt.network.quantizers import QUANTIZERS
 
 
-def convert(module: nn.Module, example: torch.Tensor) -> ov.Model:
+def convert(module: nn.Module, example: torch.Tensor, shape: Sequence[int] | None = None) -> ov.Model:
+    """In `shape`, -1 is a side that may vary."""
     try:
         with torch.no_grad():
             # Traced here rather than by OpenVINO, which would trace twice more to check.
             traced = torch.jit.trace(module, example, check_trace=False)
-            graph = ov.convert_model(traced, example_input=example, input=list(example.shape))
+            graph = ov.convert_model(traced, example_input=example, input=list(shape or example.shape))
     except Exception as error:
         raise InputError(f"The model cannot be exported to OpenVINO: {first_line(error)}") from error
     graph.input(0).tensor.set_names({"image"})
     _name_convolutions(graph, module)
+    if hasattr(module, QUANTIZERS):
+        compress_quantize_weights_transformation(graph)
     return graph
 
 

@@ -1,7 +1,7 @@
 """The float model that a job works on."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
@@ -17,6 +17,9 @@ from otx_opt.entities.preprocessing import Preprocessing
 from otx_opt.errors import InputError, first_line
 from otx_opt.network.edits import Edits
 from otx_opt.network.export import convert
+
+# A dense model has a few exact zeros too.
+_LEAST_SPARSITY = 0.01
 
 
 class Call(NamedTuple):
@@ -50,6 +53,12 @@ class Network:
     """Names of the `OptimizationMethod`s that made it from the original."""
     features: list[int] | None = None
     """If pruning took some, which of the starting model's last features its last layer still reads."""
+    sparse: list[str] = field(default_factory=list)
+    """The parameters that were sparsified. Any training holds their zeros."""
+    simulation: list[dict[str, Any]] = field(default_factory=list)
+    """What passes have put into the module that no runtime gains from: each a `type` of pass and its `data`."""
+    statistics: dict[str, Any] = field(default_factory=dict)
+    """What passes have measured, by node."""
     revision: str = "start"
     """Names these weights within a job."""
 
@@ -61,6 +70,25 @@ class Network:
 
     def add_method(self, method: str) -> None:
         self.methods = list(dict.fromkeys([*self.methods, method]))
+
+    def sparse_weights(self) -> dict[str, nn.Parameter]:
+        names = set(self.sparse)
+        return {name: each for name, each in self.torch_module.named_parameters() if name in names} if names else {}
+
+    def sparsity(self) -> float:
+        """The share of zeros in `sparse_weights`."""
+        weights = self.sparse_weights().values()
+        size = sum(each.numel() for each in weights)
+        share = 1 - sum(int(each.count_nonzero()) for each in weights) / size if size else 0
+        return share if share >= _LEAST_SPARSITY else 0
+
+    def record_sparse(self, names: Iterable[str]) -> None:
+        self.sparse = list(dict.fromkeys([*self.sparse, *names]))
+
+    @property
+    def applied_methods(self) -> list[str]:
+        """`methods`, with those that hold only as long as the module shows them."""
+        return self.methods + ["SPARSITY"] * bool(self.sparsity()) + ["SIMULATION"] * bool(self.simulation)
 
     def revised(self, revision: str, **changes: Any) -> Self:
         """The same network under a new name, because its weights have changed or are about to."""
@@ -114,6 +142,11 @@ class Network:
                     )
             self.output_shape()
         return found
+
+    def multiply_adds(self) -> int:
+        """Of the convolutions and linear layers, for one image."""
+        weights = ((call.outputs, call.layer.get_parameter("weight")) for call in self.calls())
+        return sum(outputs.numel() * weight[0].numel() for outputs, weight in weights)
 
     def activation_bytes(self) -> int:
         """About what a backward pass keeps of one image."""

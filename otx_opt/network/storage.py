@@ -7,11 +7,12 @@ import torch
 from torch import nn
 
 from otx_opt.deploy.ir import Description, entity_model, unfinished
-from otx_opt.entities.model import ModelEntity, OptimizationMethod
+from otx_opt.entities.model import ModelEntity
 from otx_opt.errors import InputError
 from otx_opt.network.edits import Edits
 from otx_opt.network.network import Network
 from otx_opt.network.quantizers import QUANTIZERS, quantizer_config, with_quantizers
+from otx_opt.network.simulation import apply_simulation, keep_rounded_weights
 from otx_opt.network.weights import load_weights
 from otx_opt.problem import Problem
 
@@ -26,6 +27,8 @@ def network_state(network: Network) -> dict[str, Any]:
         "architecture": network.architecture,
         "edits": network.edits.model_dump(mode="json"),
         "features": network.features,
+        "sparse": network.sparse,
+        "simulation": network.simulation,
         "state_dict": {key: tensor for key, tensor in tensors.items() if not key.startswith(QUANTIZERS)},
     }
     if hasattr(network.module, QUANTIZERS):
@@ -46,28 +49,65 @@ def load_state(module: nn.Module, state: dict[str, Any]) -> Edits:
     return edits
 
 
+def load_into(network: Network, state: dict[str, Any]) -> None:
+    """As `load_state`, for a network that is to go on training as it was stored."""
+    if "nncf_config" in state:
+        if not hasattr(network.module, QUANTIZERS):
+            network.edits = load_state(network.torch_module, state)
+        with_quantizers(network.torch_module, state["nncf_config"], state["state_dict"] | state["quantizers"])
+    else:
+        network.edits = load_state(network.torch_module, state)
+    network.features, network.sparse, network.graph = state["features"], state["sparse"], None
+
+
 def restore_module(
     state: dict[str, Any], problem: Problem, own_model: str | nn.Module | None, *, quantizers: bool
 ) -> nn.Module:
+    """Without `quantizers`, real or simulated, it is a plain float model."""
     if not state:
         raise InputError("This entity was made from an ONNX or IR file, so it holds no PyTorch model.")
-    module = problem.rebuild_module(state["architecture"], own_model)
+    module = problem.rebuild_module(state["architecture"], own_model).eval()
     load_state(module, state)
-    if quantizers and "nncf_config" in state:
-        module = with_quantizers(module, state["nncf_config"], state["state_dict"] | state["quantizers"])
+    apply_simulation(module, state["simulation"])
+    if not quantizers:
+        keep_rounded_weights(module)
+    elif "nncf_config" in state:
+        with_quantizers(module, state["nncf_config"], state["state_dict"] | state["quantizers"])
     return module.eval()
 
 
-def restore_network(entity: ModelEntity, problem: Problem, own_model: str | nn.Module | None) -> Network:
-    """The float model behind an entity, to optimize or train further."""
-    description = Description.read(entity_model(entity))
-    network = Network(None, description.preprocessing, label_schema=entity.configuration.label_schema)
-    network.methods = [
-        method.name for method in entity.optimization_methods if method != OptimizationMethod.QUANTIZATION
-    ]
-    if state := stored_state(entity):
-        network.module = restore_module(state, problem, own_model, quantizers=False)
+def structural(methods: list[str]) -> list[str]:
+    """Those that belong in `Network.methods`."""
+    return [method for method in methods if method not in ("QUANTIZATION", "SPARSITY", "SIMULATION")]
+
+
+def restored(
+    state: dict[str, Any],
+    description: Description,
+    methods: list[str],
+    problem: Problem,
+    own_model: str | nn.Module | None,
+    *,
+    quantizers: bool = False,
+) -> Network:
+    network = Network(None, description.preprocessing, label_schema=description.label_schema)
+    network.methods = structural(methods)
+    if state:
+        network.module = restore_module(state, problem, own_model, quantizers=quantizers)
         network.architecture, network.edits = state["architecture"], Edits(**state["edits"])
-    else:
+        network.sparse, network.simulation = state["sparse"], state["simulation"] if quantizers else []
+        if state["simulation"] and not quantizers:
+            network.notes.append("The model's weights keep their simulated formats. Its activations are float again.")
+    return network
+
+
+def restore_network(
+    entity: ModelEntity, problem: Problem, own_model: str | nn.Module | None, *, quantizers: bool = False
+) -> Network:
+    """The model behind an entity, to optimize or train further."""
+    description, methods = Description.read(entity_model(entity)), [each.name for each in entity.optimization_methods]
+    network = restored(stored_state(entity), description, methods, problem, own_model, quantizers=quantizers)
+    network.label_schema = entity.configuration.label_schema
+    if network.module is None:
         network.graph = unfinished(entity_model(entity, BASELINE_FOLDER))
     return network

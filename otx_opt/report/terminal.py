@@ -25,13 +25,18 @@ def summary(report: Report) -> Group:
     if test := report.test:
         name = f"test {report.metric}" + (" (repeat)" if test.repeat else "")
         table.add_row(name, f"{test.baseline:.2f}", f"{test.optimized:.2f}", f"{test.optimized - test.baseline:+.2f}")
+    steps = Text("Steps: " + "; ".join(step.technique for step in report.lineage()) + ".")
+    if report.speedup is None:
+        return Group(table, verdict)
     table.add_row(
         "latency" if report.objective == "latency" else "time per image",
         f"{before.latency_ms:.2f} ms",
         f"{after.latency_ms:.2f} ms",
-        f"{report.speedup:.2f}x faster",
+        f"{report.speedup:.2f}x" + ("" if report.budget_only else " faster"),
     )
     sizes = (f"{each.size_bytes / 1e6:.1f} MB" for each in (before, after))
     table.add_row("size", *sizes, f"{before.size_bytes / after.size_bytes:.1f}x smaller")
-    steps = Text("Steps: " + "; ".join(step.technique for step in report.lineage()) + ".")
+    for export in report.exports:
+        kept = f"in {export.runtime}" if export.within_budget else "over budget, left out"
+        table.add_row(f"export {export.name}", "", f"{export.score:.2f}", kept)
     return Group(table, steps, verdict)

@@ -1,55 +1,45 @@
-"""Hooks that any training run may use: checkpoints, progress and early stopping."""
+"""What any training run may use: progress, validation and early stopping."""
 
-import time
+import logging
 
-import torch
+import numpy as np
+import openvino as ov
+import openvino.opset13 as ops
 
-from otx_opt.files import atomic_path
+from otx_opt.deploy.ir import Description
+from otx_opt.deploy.runtime import CompiledModel
 from otx_opt.runner.runner import Hook, Runner
 
-_CHECKPOINT_SECONDS = 30
-
-
-class Checkpoints(Hook):
-    """Goes last among a run's hooks, so that it saves what the others have just decided."""
-
-    def on_ready(self, runner: Runner) -> None:
-        self._file = runner.job.workspace.folder / "checkpoints" / f"{runner.name}.pth"
-        self._saved_at = time.monotonic()
-        if self._file.exists():
-            saved = torch.load(self._file, weights_only=True)
-            runner.module.load_state_dict(saved["module"])
-            runner.optimizer.load_state_dict(saved["optimizer"])
-            runner.step, runner.seconds_used = saved["step"], saved["seconds_used"]
-            runner.should_stop, runner.memory = saved["should_stop"], saved["memory"]
-
-    def after_step(self, runner: Runner) -> None:
-        # An epoch's last step waits for `on_epoch_end`, or a resumed run would skip that.
-        ends_epoch = runner.step % runner.steps_per_epoch == 0 or runner.position >= 1
-        if not ends_epoch and time.monotonic() - self._saved_at > _CHECKPOINT_SECONDS:
-            self._save(runner)
-
-    def on_epoch_end(self, runner: Runner) -> None:
-        self._save(runner)
-
-    def _save(self, runner: Runner) -> None:
-        state = {
-            "module": runner.module.state_dict(),
-            "optimizer": runner.optimizer.state_dict(),
-            "step": runner.step,
-            "seconds_used": runner.seconds_used,
-            "should_stop": runner.should_stop,
-            "memory": runner.memory,
-        }
-        with atomic_path(self._file) as staging:
-            torch.save(state, staging)
-        runner.job.workspace.write("elapsed", runner.job.control.elapsed)
-        self._saved_at = time.monotonic()
+logger = logging.getLogger("otx_opt")
 
 
 class StageProgress(Hook):
     def after_step(self, runner: Runner) -> None:
         runner.job.control.stage_progress(runner.position)
+
+
+def validate(runner: Runner) -> float:
+    """The score on validation images at this step. `runner.memory["scores"]` has them all, by step."""
+    scores = runner.memory.setdefault("scores", {})
+    if runner.step not in scores:
+        job, items = runner.job, runner.job.splits.validation
+        with runner.paused():
+            # PyTorch gives the raw outputs, which spares an export each time. Only the task's last steps are exported.
+            raw = ops.parameter(job.network.output_shape(), np.float32)
+            ending = job.problem.finish(job.network, ops.convert(raw, "f32").output(0))
+            last_steps = CompiledModel(ov.Model(ending, [raw]))
+            inputs = job.control.track("Validating", job.loader.inputs(items, job.network.preprocessing), len(items))
+            outputs = (last_steps.outputs(np.ascontiguousarray(job.network.run(batch))) for batch in inputs)
+            targets, metric = [item.target for item in items], job.gate.scoring.metric
+            description = Description(job.problem.name, job.label_schema, job.network.preprocessing)
+            scores[runner.step] = float(metric.score(job.problem.summarize(outputs, targets, description), targets))
+        logger.info("Epoch %.4g, step %d: %s %.2f", runner.now, runner.step, metric.name, scores[runner.step])
+    return scores[runner.step]
+
+
+def merit(runner: Runner) -> float:
+    """`validate`, such that higher is better."""
+    return -runner.job.gate.scoring.metric.drop(0, validate(runner))
 
 
 def record_epoch(runner: Runner, merit: float) -> bool:

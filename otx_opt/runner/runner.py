@@ -2,23 +2,23 @@
 
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from otx_opt.data.loader import View
 from otx_opt.errors import InputError, JobFailed
+from otx_opt.network.quantizers import QUANTIZERS
+from otx_opt.runner.averaging import start_average, swap_average, update_average
+from otx_opt.runner.devices import Devices
+from otx_opt.runner.loop import Batch, Loop
 from otx_opt.search.job import Job
 
-
-@dataclass
-class Batch:
-    images: torch.Tensor
-    views: list[View]
+_DEFAULT_RATES = {"adamw": 1e-4, "adam": 1e-4, "sgd": 1e-2}
 
 
 @dataclass
@@ -31,52 +31,67 @@ class Augmentation:
 
 class Hook:
     def on_start(self, runner: "Runner") -> None:
-        """Called before any checkpoint is loaded and before the optimizer exists."""
+        """Called before the optimizer exists."""
 
     def on_ready(self, runner: "Runner") -> None:
         """Called before the first step, also of a resumed run."""
 
     def before_step(self, runner: "Runner") -> None: ...
 
-    def loss(self, runner: "Runner", batch: Batch, outputs: torch.Tensor, loss: torch.Tensor) -> torch.Tensor:
+    def loss(self, runner: "Runner", batch: Batch, outputs: Tensor, loss: Tensor) -> Tensor:
         return loss
 
     def after_step(self, runner: "Runner") -> None: ...
 
     def on_epoch_end(self, runner: "Runner") -> None:
-        """Also called when time cuts the last epoch short."""
+        """Also called when the run ends within an epoch. The runner is `paused`, and only the main process calls it."""
 
-    def on_end(self, runner: "Runner") -> None: ...
+    def on_end(self, runner: "Runner") -> None:
+        """Called in the main process, unless the run failed."""
+
+    def close(self) -> None:
+        """Called however the run ends."""
 
 
-class Runner:
+class Runner(Loop):
     """Trains `job.network` until its epochs or its seconds run out, or a hook sets `should_stop`."""
 
-    def __init__(self, job: Job, name: str, hooks: Sequence[Hook], epochs: int) -> None:
-        if len(job.splits.train) < 2:
-            raise InputError("Training needs at least two training images.")
-        self.job = job
-        self.name = name
-        self.hooks = hooks
-        self.batch_size = job.options.learning_parameters.batch_size
-        self.augmentation = Augmentation(flip=job.options.learning_parameters.horizontal_flip)
-        # Batch norm cannot train on one sample, so a last batch of one is dropped.
-        self.steps_per_epoch = math.ceil((len(job.splits.train) - 1) / self.batch_size)
-        self.total_steps = epochs * self.steps_per_epoch
+    def __init__(self, job: Job, name: str, hooks: Sequence[Hook], epochs: float) -> None:
+        self.job, self.name, self.hooks = job, name, hooks
+        self._options = options = job.options.learning_parameters
+        self.devices = Devices(options)
+        # Batch norm cannot train on one image, and every process needs one. A smaller last batch is dropped.
+        self._fewest = max(2, self.devices.count)
+        if min(len(job.splits.train), options.batch_size) < self._fewest:
+            raise InputError(f"Training needs at least {self._fewest} training images, and a batch size to match.")
+        self.batch_size = options.batch_size * options.gradient_accumulation
+        """Images per optimizer step."""
+        available = math.ceil((len(job.splits.train) - self._fewest + 1) / self.batch_size)
+        if (limit := job.run_config.steps_per_epoch or available) > available:
+            raise InputError(f"runconfig.steps_per_epoch is {limit}, but the training data makes only {available}.")
+        super().__init__(limit)
+        self.total_steps = math.ceil(epochs * self.steps_per_epoch)
+        self.augmentation = Augmentation(flip=options.horizontal_flip)
         self.seconds_kept_back = 2 * job.gate.judging_seconds
         """For judging the result within the job's time limit."""
-        self._seconds_allowed = math.inf
-        self.frozen_batch_norm = False
+        self.optimizer_name: str = options.optimizer or "adamw"
         self.uses_labels = True
+        self.learns_ranges = False
+        """Of the quantizers."""
         self.should_stop = False
-        self.step = 0
         self.seconds_used = 0.0
-        self.memory: dict[str, Any] = {}
-        """Where hooks keep what must survive a resume: tensors and plain data."""
+        self.last_loss = math.nan
+        self._seconds_allowed = math.inf
+        self._replica: nn.Module | None = None
+        self._is_paused = False
 
     @property
     def module(self) -> nn.Module:
         return self.job.network.torch_module
+
+    @property
+    def is_main(self) -> bool:
+        return self.devices.index == 0
 
     @property
     def epoch(self) -> int:
@@ -86,77 +101,181 @@ class Runner:
     @property
     def position(self) -> float:
         """0-1 through the run, by steps or by time, whichever ends it first."""
-        return min(1.0, max(self.step / self.total_steps, self.seconds_used / self._seconds_allowed))
+        return min(
+            1.0, max(self.step / self.total_steps if self.total_steps else 1, self.seconds_used / self._seconds_allowed)
+        )
+
+    @property
+    def ends_epoch(self) -> bool:
+        """After a step: whether `on_epoch_end` comes next."""
+        return self.step % self.steps_per_epoch == 0 or self.position >= 1 or self.should_stop
 
     def run(self) -> None:
-        for hook in self.hooks:
-            hook.on_start(self)
-        self.module.float()
-        self.job.network.use_fast_layout()
-        trainable = [parameter for parameter in self.module.parameters() if parameter.requires_grad]
-        self.optimizer = torch.optim.AdamW(trainable, lr=1e-4, weight_decay=0, fused=True)
-        for hook in self.hooks:
-            hook.on_ready(self)
-        self._seconds_allowed = self.seconds_used + max(self.job.control.remaining - self.seconds_kept_back, 1e-3)
-        while self.position < 1 and not self.should_stop:
-            self._train_epoch()
-        self.module.eval()
-        for hook in self.hooks:
-            hook.on_end(self)
+        try:
+            self._prepare()
+            while not self._has_ended():
+                self._train_epoch()
+            if "average" in self.memory:
+                swap_average(self.memory.pop("average"), self.module)
+            self._set_training(False)
+            for hook in self.hooks if self.is_main else ():
+                hook.on_end(self)
+        finally:
+            self.module.cpu().eval()
+            for hook in self.hooks:
+                hook.close()
 
-    def batches(self, epoch: int, first_step: int = 0) -> Iterator[Batch]:
-        """An epoch's batches depend on nothing but the seed and the epoch, so a resumed run sees the same."""
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Within it, the module is as it would ship: on the CPU, in eval mode, and averaged."""
+        if self._is_paused:
+            yield
+            return
+        self._is_paused = True
+        self._set_training(False)
+        self.swap_average()
+        yield
+        self.swap_average()
+        self._set_training(True)
+        self._is_paused = False
+
+    def swap_average(self) -> None:
+        if "average" in self.memory:
+            swap_average(self.memory["average"], self.module)
+
+    def views(self, epoch: int, first_step: int = 0) -> Iterator[list[View]]:
+        """An epoch's steps depend on nothing but the seed and the epoch, so a resumed run sees the same."""
         job, augmentation = self.job, self.augmentation
         order = np.random.default_rng([job.options.job.seed, epoch]).permutation(len(job.splits.train)).tolist()
         round_ = epoch % augmentation.rounds if augmentation.rounds else epoch
         for step in range(first_step, self.steps_per_epoch):
-            views = [
+            yield [
                 job.view(index, round_, augmentation.smallest_area, flip=augmentation.flip)
                 for index in order[step * self.batch_size : (step + 1) * self.batch_size]
             ]
-            yield Batch(job.network.render(views), views)
+
+    def batch_of(self, views: list[View]) -> Batch:
+        return Batch(self.job.network.render(views), views)
+
+    def calibration(self, steps: int) -> Iterable[Tensor]:
+        return self.job.calibration(self.job.network, steps * self._options.batch_size, torch.from_numpy)
+
+    def require_teacher(self, epoch: float) -> None:
+        if not self.job.teacher.is_given and epoch < self.job.baseline_epoch:
+            raise InputError("The recipe distils, and there is no trained original to learn from. Give --teacher.")
+
+    def teacher_loss(self, batch: Batch, outputs: Tensor, temperature: float) -> Tensor:
+        teacher = torch.from_numpy(self.job.teacher.answers(batch.views).outputs).to(outputs.device)
+        return self.job.problem.distillation_loss(self.job.network, outputs, teacher, temperature)
+
+    def restructured(self) -> None:
+        super().restructured()
+        self._replica = None
+        if hasattr(self.module, QUANTIZERS) and not self.learns_ranges:
+            self.module.get_submodule(QUANTIZERS).requires_grad_(False)
+
+    def _prepare(self) -> None:
+        job, options = self.job, self._options
+        for hook in self.hooks:
+            hook.on_start(self)
+        self.module.float()
+        job.network.use_fast_layout()
+        self.restructured()
+        # Frozen parameters are in it too, since a recipe may thaw them.
+        parameters = [
+            each
+            for name, each in self.module.named_parameters()
+            if each.is_floating_point() and (self.learns_ranges or not name.startswith(QUANTIZERS))
+        ]
+        kind = {"adamw": torch.optim.AdamW, "adam": torch.optim.Adam, "sgd": torch.optim.SGD}[self.optimizer_name]
+        own = {"momentum": options.momentum} if self.optimizer_name == "sgd" else {"fused": True}
+        rate = options.learning_rate or _DEFAULT_RATES[self.optimizer_name]
+        self.optimizer = kind(parameters, lr=rate, weight_decay=options.weight_decay, **own)
+        # Training must not fill in the zeros that an earlier recipe made.
+        self.set_masks("start", {name: weight != 0 for name, weight in job.network.sparse_weights().items()})
+        for hook in self.hooks:
+            hook.on_ready(self)
+        if options.ema_decay and "average" not in self.memory:
+            self.memory["average"] = start_average(self.module)
+        self._seconds_allowed = self.seconds_used + max(job.control.remaining - self.seconds_kept_back, 1e-3)
+        if self.devices.count > 1:
+            job.control.time_limit = math.inf  # `_has_ended` stops them all at one step
+        self._set_training(True)
+
+    def _set_training(self, training: bool) -> None:
+        self.module.to(self.devices.device if training else "cpu").train(training)
+        if self.devices.device.type != "cpu":
+            self.restructured()
+        if not training:
+            self.job.network.record_sparse(self.sparse)
+            self.job.network.graph = None
+        elif self.frozen_batch_norm:
+            self.freeze_batch_norm()
+
+    def _has_ended(self) -> bool:
+        self.seconds_used, self._seconds_allowed, self.should_stop = self.devices.from_main(
+            lambda: (self.seconds_used, self._seconds_allowed, self.should_stop)
+        )
+        return self.position >= 1 or self.should_stop
 
     def _train_epoch(self) -> None:
-        self.module.train()
-        for layer in self.module.modules():
-            if self.frozen_batch_norm and isinstance(layer, nn.modules.batchnorm._BatchNorm):
-                layer.eval()
         started = time.monotonic() - self.seconds_used
         epoch, first_step = divmod(self.step, self.steps_per_epoch)
-        for done, batch in enumerate(self.batches(epoch, first_step), first_step):
+        for done, views in enumerate(self.views(epoch, first_step), first_step):
             self.job.control.step(f"Training {self.name}, epoch {epoch + 1}", done, self.steps_per_epoch)
-            self._train_step(batch)
+            self._train_step(views)
             self.seconds_used = time.monotonic() - started
             for hook in self.hooks:
                 hook.after_step(self)
-            if self.position >= 1 or self.should_stop:
+            if self._has_ended():
                 break
-        self.module.eval()
-        for hook in self.hooks:
-            hook.on_epoch_end(self)
+        if self.is_main:
+            with self.paused():
+                for hook in self.hooks:
+                    hook.on_epoch_end(self)
         self.seconds_used = time.monotonic() - started
 
-    def _train_step(self, batch: Batch) -> None:
+    def _train_step(self, views: list[View]) -> None:
+        devices = self.devices
         for hook in self.hooks:
             hook.before_step(self)
-        torch.manual_seed(self.job.options.job.seed * 1_000_003 + self.step)
-        # Half precision stays off even inside a caller's autocast: its rounding would swamp the quantizers'.
-        with torch.autocast("cpu", enabled=False):
-            outputs = self.module(batch.images)
-            loss = self._label_loss(batch, outputs) if self.uses_labels else outputs.new_zeros(())
+        if not any(each.requires_grad for each in self.module.parameters()):
+            raise InputError(f"At epoch {self.now:g}, the recipe leaves no parameter to train.")
+        replica = self._replica = self._replica if self._replica is not None else devices.replica(self.module)
+        torch.manual_seed((self.job.options.job.seed * 1_000_003 + self.step) * devices.count + devices.index)
+        self.optimizer.zero_grad()
+        count = min(math.ceil(len(views) / self._options.batch_size), len(views) // self._fewest)
+        total = torch.zeros((), device=devices.device)
+        for part in range(count):
+            own = views[part::count][devices.index :: devices.count]
+            with devices.batch(replica, last=part == count - 1):
+                loss = self._loss(replica, self.batch_of(own)) * (len(own) * devices.count / len(views))
+                devices.scaler.scale(loss).backward()
+            total += loss.detach()
+        self.last_loss = devices.mean(total)
+        if not math.isfinite(self.last_loss) and self.job.run_config.check_loss_values:
+            raise JobFailed(
+                f"The loss became {self.last_loss} at step {self.step + 1} of {self.name}. Lower the learning rate."
+            )
+        devices.scaler.step(self.optimizer)
+        devices.scaler.update()
+        self.apply_masks()
+        self.step += 1
+        if self._options.ema_decay:
+            update_average(self.memory["average"], self.module, self._options.ema_decay, self.step, set(self.sparse))
+
+    def _loss(self, replica: nn.Module, batch: Batch) -> Tensor:
+        problem, network = self.job.problem, self.job.network
+        # With quantizers, half precision stays off even inside a caller's autocast: its rounding would swamp theirs.
+        exact = hasattr(self.module, QUANTIZERS) or bool(network.simulation)
+        with self.devices.autocast(self._options.mixed_precision and not exact):
+            outputs = replica(batch.images.to(self.devices.device)).float()
+        with self.devices.autocast(False):
+            loss = outputs.new_zeros(())
+            if self.uses_labels:
+                regions = [view.region(network.preprocessing) for view in batch.views]
+                targets = list(map(problem.target_in, (view.item.target for view in batch.views), regions))
+                loss = problem.loss(network, outputs, targets)
             for hook in self.hooks:
                 loss = hook.loss(self, batch, outputs, loss)
-        if not torch.isfinite(loss):
-            raise JobFailed(
-                f"The loss became {loss.item()} at step {self.step + 1} of {self.name}. "
-                "Lower learning_parameters.learning_rate."
-            )
-        self.optimizer.zero_grad()
-        loss.backward()
-        self.optimizer.step()
-        self.step += 1
-
-    def _label_loss(self, batch: Batch, outputs: torch.Tensor) -> torch.Tensor:
-        problem, network = self.job.problem, self.job.network
-        targets = [problem.target_in(view.item.target, view.region(network.preprocessing)) for view in batch.views]
-        return problem.loss(network, outputs, targets)
+        return loss

@@ -1,16 +1,19 @@
 """Ends a job: times the finalists again, chooses, scores the test split and writes the report."""
 
 import math
+import zlib
 from collections.abc import Collection
 
+from otx_opt.deploy.ir import model_files
 from otx_opt.deploy.runtime import describe_machine
 from otx_opt.entities.report import Candidate, DataSummary, HeldOutScore, Inspection, Report, figures_of
-from otx_opt.search.gate import CHANGED_IMAGES
+from otx_opt.search.gate import BASELINE, CHANGED_IMAGES
 from otx_opt.search.job import Job
 from otx_opt.search.standings import Goal
 
 _FINALISTS = 3
 _FINAL_TIMING_SECONDS = 2.5
+_CONVERTING_SECONDS = 10
 
 
 def seconds_to_conclude(job: Job) -> float:
@@ -19,7 +22,8 @@ def seconds_to_conclude(job: Job) -> float:
     timing = max(_timing_seconds(job), 25 * per_image)
     compiling_and_writing = timing + 1 + baseline.size_bytes / 25e6
     images = len(job.splits.test) + CHANGED_IMAGES
-    return timing + compiling_and_writing + 2 * images * (per_image + 0.005)
+    exporting = len(job.options.job.exports) * (_CONVERTING_SECONDS + 3 * job.gate.baseline_seconds)
+    return timing + compiling_and_writing + 2 * images * (per_image + 0.005) + exporting
 
 
 def conclude(job: Job, preset: str, *, out_of_time: bool, scored_test_sets: Collection[str]) -> Report:
@@ -38,10 +42,14 @@ def conclude(job: Job, preset: str, *, out_of_time: bool, scored_test_sets: Coll
 
     if out_of_time:
         job.control.note("The time limit ended the search.")
+    if shown and shown.sparsity and "SIMULATION" not in shown.methods:
+        job.control.note(_sparsity_note(job, shown))
     if accepted:
         reason = accepted_reason(accepted, goal)
     elif test:
         reason = f"On the test split the model loses {test.drop:.2f} points, clearly past the budget."
+    elif standings.is_cut_short:
+        reason = "The time limit cut the recipe short of its target. Allow more time, or shorten the recipe."
     else:
         reason = _miss_reason(shown, goal)
 
@@ -56,7 +64,9 @@ def conclude(job: Job, preset: str, *, out_of_time: bool, scored_test_sets: Coll
         higher_is_better=job.gate.scoring.metric.higher_is_better,
         budget=goal.budget,
         further_budgets=dict(goal.further_budgets),
+        budget_only=goal.budget_only,
         objective=goal.objective,
+        runtime=job.gate.runtime,
         latency_target_ms=goal.latency_target_ms,
         preset=preset,
         **figures_of(shown),
@@ -86,16 +96,34 @@ def classes_without_images(job: Job) -> int:
 
 def accepted_reason(chosen: Candidate, goal: Goal) -> str:
     change = f"loses {chosen.drop:.2f}" if chosen.drop >= 0 else f"gains {-chosen.drop:.2f}"
-    reason = f"The model is {chosen.speedup:.2f}x faster and {change} points on validation images"
+    if "SIMULATION" in chosen.methods:
+        return f"This is a simulation, and makes no claim about speed. It {change} points on validation images."
+    speed = (
+        f"runs at {chosen.speedup:.2f}x the original's speed"
+        if goal.budget_only
+        else f"is {chosen.speedup:.2f}x faster"
+    )
+    reason = f"The model {speed} and {change} points on validation images"
     if goal.latency_target_ms:
         return f"{reason}. It is the most accurate one that meets {goal.latency_target_ms:g} ms."
     reason += f", within the budget of {goal.budget:g}."
     if chosen.drop_interval[1] > goal.budget:
-        reason += (
-            f" There are too few of them to confirm that by labels alone (the drop may reach "
-            f"{chosen.drop_interval[1]:.2f}); its distance from the original suggests {chosen.expected_drop:.2f}."
-        )
+        reason += " There are too few of them to confirm that by labels alone"
+        reason += f" (the drop may reach {chosen.drop_interval[1]:.2f})"
+        reason += "." if goal.budget_only else f"; its distance from the original suggests {chosen.expected_drop:.2f}."
     return reason
+
+
+def _sparsity_note(job: Job, shown: Candidate) -> str:
+    def zipped(name: str) -> str:
+        weights = job.workspace.candidate_folder(name) / model_files(job.gate.runtime)[-1]
+        return f"{len(zlib.compress(weights.read_bytes(), 1)) / 1e6:.1f} MB"
+
+    return (
+        f"{shown.sparsity:.1%} of the sparsified weights are zero. That saves bytes once the file is compressed "
+        f"({zipped(shown.name)} zipped, against the original's {zipped(BASELINE)}), but no time: on a CPU, zeros are "
+        "multiplied like any other number. The preset nncf_quantization_pruning removes filters, which does save time."
+    )
 
 
 def _timing_seconds(job: Job) -> float:
@@ -108,7 +136,7 @@ def _choose(job: Job, seconds: float) -> Candidate | None:
     retimed: set[str] = set()
     while (leaders := standings.qualifying()[:_FINALISTS]) and leaders[0].name not in retimed:
         job.control.step("Timing the finalists")
-        baseline, *timings = gate.time([gate.shipped(each.name) for each in leaders], seconds)
+        baseline, *timings = gate.time([gate.runnable(each.name) for each in leaders], seconds)
         gate.baseline.latency_ms = baseline.latency_ms
         for candidate, timing in zip(leaders, timings, strict=True):
             candidate.speedup, candidate.speedup_interval = timing.speedup, timing.speedup_interval
@@ -127,6 +155,9 @@ def _score_test_split(job: Job, chosen: Candidate, scored_test_sets: Collection[
 def _miss_reason(nearest: Candidate | None, goal: Goal) -> str:
     if nearest is None:
         return "No candidate was finished. Allow more time."
+    if goal.budget_only and goal.fast_enough(nearest):
+        misses = goal.further_misses(nearest)
+        return f"The recipe's model loses {nearest.drop:.2f} points, and the budget is {goal.budget:g}.{misses}"
     if goal.fast_enough(nearest):
         return (
             f"No faster model keeps the budget of {goal.budget:g} points. The nearest, {nearest.name}, is "

@@ -8,6 +8,9 @@ from otx_opt.search.estimate import expected_drop
 
 # Two compilations of one model can differ by this much, however long they are timed.
 _LEAST_SPEEDUP = 1.02
+RESULT = "result"
+"""The one candidate that counts for a recipe with an aim of its own."""
+UNFINISHED = "unfinished"
 
 
 @dataclass(frozen=True)
@@ -16,6 +19,7 @@ class Goal:
     objective: str = "latency"
     latency_target_ms: float | None = None
     further_budgets: Mapping[str, float] = field(default_factory=dict)
+    budget_only: bool = False
 
     def within_budget(self, candidate: Candidate) -> bool:
         # The steady estimate chooses. Labels can only veto, so a lucky score promotes nothing.
@@ -37,13 +41,15 @@ class Goal:
         return max([candidate.drop, *scaled])
 
     def fast_enough(self, candidate: Candidate) -> bool:
-        faster = candidate.speedup >= _LEAST_SPEEDUP and candidate.speedup_interval[0] > 1
+        faster = self.budget_only or (candidate.speedup >= _LEAST_SPEEDUP and candidate.speedup_interval[0] > 1)
         return faster and candidate.latency_ms <= (self.latency_target_ms or candidate.latency_ms)
 
 
 class Standings:
     def __init__(self, goal: Goal, candidates: Iterable[Candidate] = ()) -> None:
         self.goal = goal
+        self.is_cut_short = False
+        """The time limit ended the recipe before it had reached its target."""
         self._candidates: dict[str, Candidate] = {}
         for candidate in sorted(candidates, key=lambda each: each.seconds):
             self.add(candidate)
@@ -62,7 +68,8 @@ class Standings:
         # A candidate that was within the budget stays so, or more time could give a worse result.
         for each in self:
             if not each.within_budget:
-                each.expected_drop = self.expected_drop(each.distance)
+                # Where nothing is chosen, the measured drop has no bias, and distance would count learning as harm.
+                each.expected_drop = each.drop if self.goal.budget_only else self.expected_drop(each.distance)
                 each.within_budget = self.goal.within_budget(each)
 
     def expected_drop(self, distance: float) -> float:
@@ -71,6 +78,8 @@ class Standings:
     def qualifying(self) -> list[Candidate]:
         """Best first: the fastest or, under a latency target, the most accurate."""
         found = [each for each in self if each.within_budget and self.goal.fast_enough(each)]
+        if self.is_cut_short or self.goal.budget_only:
+            return [each for each in found if each.name == RESULT]
         if self.goal.latency_target_ms:
             return sorted(found, key=lambda each: each.distance)
         return sorted(found, key=lambda each: -each.speedup)

@@ -8,6 +8,7 @@ import numpy as np
 import openvino as ov
 
 from otx_opt.data.loader import View
+from otx_opt.deploy.ir import Description, unfinished
 from otx_opt.deploy.runtime import CompiledModel
 from otx_opt.search.gate import BASELINE, Gate
 
@@ -25,9 +26,11 @@ class Answers(NamedTuple):
 class Teacher:
     """Runs in OpenVINO and remembers its answers, because it costs as much as training a small student."""
 
-    def __init__(self, gate: Gate, *, shares_features: bool) -> None:
-        self._gate = gate
-        self.shares_features = shares_features
+    def __init__(self, gate: Gate, given: ov.Model | None, *, shares_features: bool) -> None:
+        """`given` is a finished model that teaches in the original's place."""
+        self._gate, self._given, self.is_given = gate, given, given is not None
+        self._given_preprocessing = Description.read(given).preprocessing if given is not None else None
+        self.shares_features = shares_features and given is None
         """False if the job starts from a pruned entity, whose last features no longer line up with these."""
         self._known: dict[tuple[object, ...], Answers] = {}
 
@@ -36,11 +39,14 @@ class Teacher:
 
     @cached_property
     def _model(self) -> CompiledModel:
+        if self._given is not None:
+            return CompiledModel(unfinished(self._given))
         standings, original = self._gate.standings, self._gate.graph_of(BASELINE)
         close = [
             each
             for each in standings
             if each.methods == ["QUANTIZATION"]
+            and self._gate.runtime == "openvino"
             and each.weights == "start"
             and each.distance <= _STAND_IN_DISTANCE * min(standings.goal.budget, 3)
         ]
@@ -58,7 +64,7 @@ class Teacher:
         key = (view.seed, view.smallest_area, view.flip)
         if key in self._known:
             return self._known[key]
-        image = view.render(self._gate.baseline_preprocessing)[None]
+        image = view.render(self._given_preprocessing or self._gate.baseline_preprocessing)[None]
         outputs, *features = self._model.request.infer([image], share_inputs=True).to_tuple()
         answer = Answers(outputs, features[0].reshape(1, -1) if features else np.zeros((1, 0), np.float32))
         # A ready tensor may come out of its dataset differently each time.

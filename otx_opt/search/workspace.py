@@ -12,7 +12,7 @@ from otx_opt.errors import InputError
 from otx_opt.files import atomic_path
 
 T = TypeVar("T")
-_FORMAT_VERSION = 2
+_FORMAT_VERSION = 3
 
 
 class Workspace:

@@ -7,6 +7,7 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,7 @@ from otx_opt.entities.dataset import DatasetEntity
 from otx_opt.entities.environment import OptimizationParameters, OptimizationType, TaskEnvironment
 from otx_opt.entities.model import ModelEntity
 from otx_opt.errors import BudgetNotMet, InputError
+from otx_opt.launch import process_count
 from otx_opt.problem import Problem
 from otx_opt.quiet import quiet_libraries
 from otx_opt.recipe.presets import resolve_recipe
@@ -21,6 +23,7 @@ from otx_opt.search.control import Control, OutOfTime
 from otx_opt.task.interface import IOptimizationTask
 
 if TYPE_CHECKING:
+    from otx_opt.entities.report import ExportRecord
     from otx_opt.search.job import Job
     from otx_opt.task.packaging import Result
 
@@ -47,6 +50,7 @@ class BaseTask(IOptimizationTask, Problem):
         may_train = OptimizationType(optimization_type) == OptimizationType.NNCF
         with self._job(dataset, parameters, "optimize", may_train) as job:
             from otx_opt.search.conclusion import conclude
+            from otx_opt.task.exports import add_exports
             from otx_opt.task.packaging import optimized_result
             from otx_opt.task.preparation import score_original
 
@@ -56,10 +60,13 @@ class BaseTask(IOptimizationTask, Problem):
             try:
                 self._optimize(job)
             except OutOfTime:
+                if not job.gate.has_baseline:
+                    raise
                 out_of_time = True
             parent = self.task_environment.model
             scored = parent.scored_test_sets if parent else []
             report = conclude(job, self.recipe.options.name, out_of_time=out_of_time, scored_test_sets=scored)
+            add_exports(job, report)
             result = optimized_result(job, report, self.task_environment, dataset, self.recipe)
             job.control.check()
             if report.verdict == "not_met":
@@ -76,15 +83,24 @@ class BaseTask(IOptimizationTask, Problem):
         output_model: ModelEntity,
         parameters: OptimizationParameters | None = None,
     ) -> None:
-        """Fine-tunes a dense model, which later jobs take as their original."""
+        """Trains without a budget. Later jobs take the result as their original."""
         parameters = parameters or OptimizationParameters()
         with self._job(dataset, parameters, "train", may_train=True) as job:
             from otx_opt.task.dense import train_dense
             from otx_opt.task.packaging import dense_result
 
-            scores = train_dense(job, self.recipe)
-            result = dense_result(job, scores, self.task_environment, dataset, self.recipe)
-            self._deliver(result, output_model, parameters, job)
+            if scores := train_dense(job, self.recipe):
+                result = dense_result(job, scores, self.task_environment, dataset, self.recipe)
+                self._deliver(result, output_model, parameters, job)
+
+    def export(
+        self, dataset: DatasetEntity, folder: Path, parameters: OptimizationParameters | None = None
+    ) -> ExportRecord:
+        """Writes the first of `job.exports` to a new folder, after applying any recipe at once."""
+        with self._job(dataset, parameters or OptimizationParameters(), "export", may_train=False) as job:
+            from otx_opt.task.exports import export_alone
+
+            return export_alone(job, self.recipe, self.task_environment.model, folder)
 
     def save_model(self, output_model: ModelEntity) -> None:
         if self._result is None:
@@ -118,10 +134,15 @@ class BaseTask(IOptimizationTask, Problem):
     def _job(
         self, dataset: DatasetEntity, parameters: OptimizationParameters, mode: str, may_train: bool
     ) -> Iterator[Job]:
-        options = self.task_environment.hyper_parameters
-        time_limit = options.job.time_limit or (DEFAULT_TIME_LIMIT if mode == "optimize" else None)
+        options = self.task_environment.hyper_parameters.model_copy(deep=True)
+        if mode != "train" and process_count() > 1:
+            raise InputError("Only `otx-opt run` trains under torchrun. Optimize its result in one process.")
+        self.recipe = resolve_recipe(options, "train" if mode == "train" else "optimize")
+        options.job.metric = options.job.metric or self.recipe.options.metric
+        environment = replace(self.task_environment, hyper_parameters=options)
+        has_own_length = mode != "optimize" or self.recipe.has_own_aim or self.recipe.timeline
+        time_limit = options.job.time_limit or (None if has_own_length else DEFAULT_TIME_LIMIT)
         control = Control(parameters, time_limit, self._cancelled)
-        self.recipe = resolve_recipe(options, mode)
         self._result = None
         with ExitStack() as stack:
             stack.callback(self._cancelled.clear)
@@ -131,18 +152,8 @@ class BaseTask(IOptimizationTask, Problem):
                 control.step("Loading the model")
                 from otx_opt.task.preparation import open_job
 
-                yield stack.enter_context(
-                    open_job(
-                        self,
-                        self.task_environment,
-                        dataset,
-                        self.recipe,
-                        control,
-                        folder,
-                        may_train,
-                        parameters.resume,
-                    )
-                )
+                parts = (self.recipe, control, folder, parameters, mode, may_train)
+                yield stack.enter_context(open_job(self, environment, dataset, *parts))
             except OutOfTime as error:
                 raise BudgetNotMet(
                     f"The time limit of {time_limit:g} s ran out before there was any model to return. Allow more time."

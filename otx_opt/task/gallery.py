@@ -19,7 +19,9 @@ def comparisons(job: Job, report: Report) -> list[Comparison]:
     if not report.candidate:
         return []
     task = type(job.problem)
-    models = [DeployedModel(job.gate.shipped(name), task) for name in (BASELINE, report.candidate)]
+    models = [
+        DeployedModel(job.gate.shipped(name), task, job.gate.runnable(name)) for name in (BASELINE, report.candidate)
+    ]
     found = []
     for changed in report.inspection.changed:
         picture = open_picture(job.splits.validation[changed.index].media)

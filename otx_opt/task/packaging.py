@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import yaml
 
-from otx_opt.deploy.ir import IR_FILES, Description
+from otx_opt.deploy.ir import Description, model_files
 from otx_opt.entities.dataset import DatasetEntity
 from otx_opt.entities.environment import TaskEnvironment
 from otx_opt.entities.hyperparameters import Hyperparameters
@@ -25,12 +25,14 @@ from otx_opt.entities.model import (
 )
 from otx_opt.entities.report import Report
 from otx_opt.files import atomic_path
+from otx_opt.network.quantizers import QUANTIZERS
 from otx_opt.network.storage import BASELINE_FOLDER, network_state
 from otx_opt.recipe.recipe import Recipe
 from otx_opt.report.html import Comparison, render_html
 from otx_opt.search.gate import BASELINE
 from otx_opt.search.job import Job
 from otx_opt.task.gallery import comparisons
+from otx_opt.task.loading import RECIPE_FILE
 
 
 @dataclass
@@ -97,7 +99,7 @@ def dense_result(
 ) -> Result:
     result = _plain_result(job, environment, dataset, recipe)
     result.files |= _ir_files(job, BASELINE, "") | {"training.json": json.dumps(scores, indent=2).encode()}
-    result.methods = job.network.methods
+    result.methods = ["QUANTIZATION"] * hasattr(job.network.module, QUANTIZERS) + job.network.applied_methods
     result.modelinfo = modelinfo(network_state(job.network), result.configuration, job.network.preprocessing.input_size)
     result.modelinfo |= Description.read(job.gate.shipped(BASELINE)).settings
     result.modelinfo["meta"]["nncf_enable_compression"] = False
@@ -136,7 +138,7 @@ def config_text(source: dict[str, Any], options: Hyperparameters) -> bytes:
 def _plain_result(job: Job, environment: TaskEnvironment, dataset: DatasetEntity, recipe: Recipe) -> Result:
     options = job.options.model_copy(deep=True)
     options.nncf_optimization.maximal_accuracy_degradation = job.options.budget
-    options.recipe = recipe.options.model_dump()
+    options.recipe = recipe.data
     template, parent = environment.model_template, environment.model
     model, weights = template.model, template.weights
     if parent:
@@ -147,14 +149,18 @@ def _plain_result(job: Job, environment: TaskEnvironment, dataset: DatasetEntity
         "weights": _as_text(weights),
         "data": _as_text(dataset.folder),
         "labels": _as_text(dataset.labels_file),
+        "teacher": _as_text(environment.teacher and environment.teacher.folder),
         "post_training_only": not job.may_train,
     }
+    outputs = sorted(path for path in job.outputs.rglob("*") if path.is_file() and ".tmp" not in path.parent.name)
     return Result(
         task=job.problem.name,
         configuration=ModelConfiguration(options, job.label_schema),
         files={
             "config.yaml": config_text(source, options),
             "label_schema.json": job.label_schema.to_json().encode(),
+            RECIPE_FILE: job.history_text.encode(),
+            **{path.relative_to(job.outputs).as_posix(): path.read_bytes() for path in outputs},
         },
         modelinfo={},
         optimization_type=ModelOptimizationType.NONE,
@@ -173,4 +179,4 @@ def _as_text(source: object) -> str | None:
 
 def _ir_files(job: Job, candidate: str, prefix: str) -> dict[str, bytes]:
     folder = job.workspace.candidate_folder(candidate)
-    return {prefix + name: (folder / name).read_bytes() for name in IR_FILES}
+    return {prefix + name: (folder / name).read_bytes() for name in model_files(job.gate.runtime)}

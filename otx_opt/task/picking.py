@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from otx_opt.deploy.ir import IR_FILES
+from otx_opt.deploy.ir import model_files
 from otx_opt.entities.hyperparameters import Hyperparameters
 from otx_opt.entities.labels import LabelSchemaEntity
 from otx_opt.entities.model import MANIFEST, ModelConfiguration, ModelEntity, ModelOptimizationType
@@ -16,7 +16,8 @@ from otx_opt.errors import BudgetNotMet, InputError, unknown_name
 from otx_opt.files import parse_yaml
 from otx_opt.network.storage import BASELINE_FOLDER
 from otx_opt.search.conclusion import accepted_reason
-from otx_opt.search.standings import Goal
+from otx_opt.search.standings import UNFINISHED, Goal
+from otx_opt.task.loading import RECIPE_FILE
 from otx_opt.task.packaging import Result, config_text, modelinfo, report_files, weights_key
 
 
@@ -32,7 +33,7 @@ def pick_candidate(source: ModelEntity | Path, name: str, max_drop: float | None
     config = parse_yaml(read("config.yaml").decode(), "config.yaml")
     changes = {} if max_drop is None else {"nncf_optimization.maximal_accuracy_degradation": max_drop}
     options = Hyperparameters.parse(merged({key: config.pop(key, {}) for key in Hyperparameters.model_fields}, changes))
-    chosen, goal = kept[name], Goal(options.budget, report.objective, None, report.further_budgets)
+    chosen, goal = kept[name], Goal(options.budget, report.objective, None, report.further_budgets, report.budget_only)
     if misses := goal.further_misses(chosen):
         raise BudgetNotMet(f"{name} cannot be picked.{misses}")
     if not goal.within_budget(chosen):
@@ -40,6 +41,8 @@ def pick_candidate(source: ModelEntity | Path, name: str, max_drop: float | None
             f"{name} has a drop of {chosen.drop:.2f} measured and {chosen.expected_drop:.2f} expected, past the "
             f"budget of {goal.budget:g}. To take it all the same, raise the budget with --max-drop."
         )
+    if name == UNFINISHED:
+        raise BudgetNotMet("The recipe had not reached its target in this candidate.")
     if not goal.fast_enough(chosen):
         raise BudgetNotMet(f"{name} is not measurably faster than the original.")
 
@@ -53,12 +56,17 @@ def pick_candidate(source: ModelEntity | Path, name: str, max_drop: float | None
     verdict = {"verdict": "accepted", "reason": accepted_reason(chosen, goal), "budget": goal.budget}
     inspection = Inspection.model_validate_json(read(f"candidates/{name}/inspection.json"))
     report = report.model_copy(
-        update=verdict | figures_of(chosen) | {"inspection": inspection, "test": None, "latency_target_ms": None}
+        update=verdict
+        | figures_of(chosen)
+        | {"inspection": inspection, "test": None, "exports": [], "latency_target_ms": None}
     )
     report.notes = [*report.notes, f"{name} was picked from a finished search."]
 
-    files = {key: read(key) for key in ("label_schema.json", *(BASELINE_FOLDER + each for each in IR_FILES))}
-    files |= {each: read(f"candidates/{name}/{each}") for each in IR_FILES}
+    own_files = model_files(report.runtime)
+    files = {
+        key: read(key) for key in ("label_schema.json", RECIPE_FILE, *(BASELINE_FOLDER + key for key in own_files))
+    }
+    files |= {key: read(f"candidates/{name}/{key}") for key in own_files}
     configuration = ModelConfiguration(options, LabelSchemaEntity.from_json(files["label_schema.json"]))
     trains = bool(state) and not config["post_training_only"]
     result = Result(

@@ -5,38 +5,38 @@ import json
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import openvino as ov
 import torch
 
-from otx_opt.data.images import open_picture
 from otx_opt.data.loader import ImageLoader
 from otx_opt.data.splits import Splits, make_splits
-from otx_opt.deploy.ir import IR_FILES, Description, entity_model
+from otx_opt.deploy.ir import IR_FILES, ONNX_FILE, Description, entity_model
 from otx_opt.deploy.runtime import CompiledModel, describe_machine
 from otx_opt.entities.dataset import DatasetEntity
-from otx_opt.entities.environment import TaskEnvironment
+from otx_opt.entities.environment import OptimizationParameters, TaskEnvironment
 from otx_opt.entities.model import ModelEntity
-from otx_opt.entities.preprocessing import Preprocessing
 from otx_opt.errors import InputError, JobFailed
+from otx_opt.exports.exporting import check_export_options
 from otx_opt.network.network import Network
-from otx_opt.network.storage import BASELINE_FOLDER, restore_network
+from otx_opt.network.quantizers import QUANTIZERS
+from otx_opt.network.storage import BASELINE_FOLDER
 from otx_opt.problem import Problem
+from otx_opt.recipe.composition import continued
+from otx_opt.recipe.execution import check_recipe
 from otx_opt.recipe.recipe import Recipe
 from otx_opt.search.conclusion import classes_without_images, seconds_to_conclude
 from otx_opt.search.control import Control
-from otx_opt.search.gate import Gate
+from otx_opt.search.gate import BASELINE, Gate
 from otx_opt.search.job import Job
 from otx_opt.search.teacher import Teacher
 from otx_opt.search.workspace import Workspace
+from otx_opt.task.loading import load_inputs
 
 _EXPORT_CHECK_IMAGES = 8
 _EXPORT_TOLERANCE = 0.01
-_SIZING_IMAGES = 32
-_STRIDE = 32
-_WIDEST = 4
 
 
 @contextmanager
@@ -47,8 +47,9 @@ def open_job(
     recipe: Recipe,
     control: Control,
     folder: Path,
+    parameters: OptimizationParameters,
+    mode: str,
     may_train: bool,
-    resume: bool,
 ) -> Iterator[Job]:
     options = environment.hyper_parameters
     if not dataset.items:
@@ -56,18 +57,22 @@ def open_job(
     # Training reseeds torch at each step. The caller's own random state is put back afterwards.
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(options.job.seed)
-        network, dataset = _load(problem, environment, dataset, training=recipe.options.mode == "train")
+        trains_first = may_train and recipe.dense_epochs > 0 and bool(recipe.active_stages[0].scheduled)
+        inputs = load_inputs(problem, environment, dataset, trains=mode == "train", may_train_head=trains_first)
+        network, dataset = inputs.network, inputs.dataset
         splits = make_splits(
             dataset, options.job.seed, lambda hashes, total: control.track("Checking images", hashes, total)
         )
         _say_what_was_found(control, network, dataset, splits)
+        _check_runtime(problem, network, options.job.runtime)
         control.progress(5)
 
         identity = {
-            "options": options.model_dump(exclude={"job": {"time_limit"}, "recipe": True}),
+            "options": options.model_dump(exclude={"job": {"time_limit", "exports"}, "recipe": True}),
             "budget": options.budget,
-            "recipe": recipe.options.model_dump(),
+            "recipe": recipe.data,
             "may_train": may_train,
+            "teacher": environment.teacher and environment.teacher.id,
             "labels": dataset.label_schema.names,
             "multi_label": dataset.label_schema.multi_label,
             "preprocessing": network.preprocessing.model_dump(),
@@ -75,16 +80,38 @@ def open_job(
             "model": _model_hash(network),
             "cpu": describe_machine()["cpu"],  # INT8 scores and all timings hold for one kind only
         }
-        workspace = Workspace(folder, hashlib.sha256(json.dumps(identity).encode()).hexdigest(), resume=resume)
+        fingerprint = hashlib.sha256(json.dumps(identity).encode()).hexdigest()
+        workspace = Workspace(folder, fingerprint, resume=parameters.resume)
         try:
             if workspace.resumed:
                 control.note("The job went on from work that an earlier run had left.")
                 control.elapsed = max(control.elapsed, workspace.read("elapsed") or 0)
-            loader = ImageLoader()
-            gate = Gate(problem, dataset.label_schema, splits.validation, options, loader, workspace, control)
-            parts = (splits, loader, control, workspace, gate)
-            teacher = Teacher(gate, shares_features=not network.edits.resized)
-            yield Job(problem, options, network, dataset.label_schema, *parts, may_train, teacher)
+            loader, labels = ImageLoader(), dataset.label_schema
+            parts = (options, loader, workspace, control)
+            gate = Gate(problem, labels, splits.validation, *parts, budget_only=recipe.has_own_aim)
+            job = Job(
+                problem=problem,
+                options=options,
+                network=network,
+                start=network,
+                label_schema=labels,
+                splits=splits,
+                loader=loader,
+                control=control,
+                workspace=workspace,
+                gate=gate,
+                may_train=may_train,
+                teacher=Teacher(gate, _teacher(environment, dataset), shares_features=not network.edits.resized),
+                run_config=parameters.run_config,
+                confined=parameters.confined,
+                recipe_text=recipe.to_yaml(),
+                history_text=continued(inputs.history, recipe).to_yaml(),
+                baseline_epoch=math.inf if mode == "train" else recipe.dense_epochs if inputs.has_new_head else 0,
+            )
+            check_recipe(recipe, job)
+            for export in options.job.exports:
+                check_export_options(job, export)
+            yield job
         except InputError:
             workspace.discard()  # other input makes it another job
             raise
@@ -96,10 +123,20 @@ def score_original(job: Job, parent: ModelEntity | None) -> None:
     """The baseline is the first ancestor, so that the drops of successive jobs add up to one budget."""
     check_export(job)
     if parent and BASELINE_FOLDER + IR_FILES[0] in parent.data_keys:
-        graph = entity_model(parent, BASELINE_FOLDER)
-        job.gate.set_baseline(graph, Description.read(graph).preprocessing)
+        graph, onnx = entity_model(parent, BASELINE_FOLDER), None
+        if job.gate.runtime != "openvino":
+            if BASELINE_FOLDER + ONNX_FILE not in parent.data_keys:
+                raise InputError("This entity holds its original for OpenVINO only. Start from the original model.")
+            onnx = parent.get_data(BASELINE_FOLDER + ONNX_FILE)
+        job.gate.set_baseline(graph, Description.read(graph).preprocessing, onnx)
+    elif job.baseline_epoch and not job.workspace.candidate_folder(BASELINE).exists():
+        job.control.note(
+            "The model's classes are not the data's, so it gets a new head. The original that the budget counts from "
+            f"is the model at epoch {job.baseline_epoch:g}, before the recipe compresses it."
+        )
+        return
     else:
-        job.gate.set_baseline(job.gate.finished(job.network.export(), job.network), job.network.preprocessing)
+        job.gate.set_original(job.network)
     job.control.reserve = seconds_to_conclude(job)
     if unprotected := classes_without_images(job):
         job.control.note(
@@ -109,7 +146,8 @@ def score_original(job: Job, parent: ModelEntity | None) -> None:
 
 
 def check_export(job: Job) -> None:
-    if job.network.module is None:
+    """Rounding can tip either way in two runtimes, so only a float model must match."""
+    if job.network.module is None or hasattr(job.network.module, QUANTIZERS) or job.network.simulation:
         return
     job.control.step("Exporting to OpenVINO")
     exported = CompiledModel(job.network.export())
@@ -125,60 +163,18 @@ def check_export(job: Job) -> None:
             )
 
 
-def _load(
-    problem: Problem, environment: TaskEnvironment, dataset: DatasetEntity, *, training: bool
-) -> tuple[Network, DatasetEntity]:
-    template, parent, labels = environment.model_template, environment.model, environment.label_schema
-    options = problem.options.parse(environment.hyper_parameters.task_options, "task_options.")
-    dataset = problem.configure(dataset, options)
-    if parent:
-        if parent.task != problem.name:
-            raise InputError(f"The entity is for the task '{parent.task}', not '{problem.name}'.")
-        if template.weights:
-            raise InputError("A model entity brings its own weights. Give either the entity or the weights.")
-        own_model = str(template.model) if isinstance(template.model, Path) else template.model
-        network = restore_network(parent, problem, own_model)
-    elif training:
-        network = problem.load_network(template, new_head=len((labels or dataset.label_schema).labels))
-    else:
-        network = problem.load_network(template)
-
-    overrides = environment.hyper_parameters.preprocessing
-    first = open_picture(dataset[0].media)
-    if isinstance(first, np.ndarray):
-        channels, height, width = first.shape
-        plain = Preprocessing(input_size=(height, width), mean=(0,) * channels, std=(1,) * channels, known=False)
-        network.preprocessing = network.preprocessing if parent else plain
-    elif not network.has_own_preprocessing and overrides.mean is None:
-        network.notes.append(
-            "The model has no config of its own, so ImageNet's preprocessing is assumed. "
-            "Set preprocessing.mean, std and input_size if it was trained otherwise."
-        )
-    if network.shorter_side and network.preprocessing.known and not overrides.input_size:
-        height, width = network.preprocessing.input_size = _typical_size(dataset, *network.shorter_side)
-        network.notes.append(
-            f"Images are stretched to {height}x{width}, which suits their typical shape. "
-            "Set preprocessing.input_size if the model will run at another size."
-        )
-    network.preprocessing = network.preprocessing.overridden(overrides)
-    if problem.needs_whole_image:
-        if overrides.resize == "crop" or overrides.crop_pct not in (None, 1):
-            raise InputError(f"The task '{problem.name}' needs whole images. Leave preprocessing's crop out.")
-        network.preprocessing = network.preprocessing.model_copy(update={"resize": "stretch", "crop_pct": 1.0})
-
-    dataset = problem.match_labels(dataset, labels or network.label_schema, problem.count_classes(network))
-    network.label_schema = replace(dataset.label_schema, domain=problem.domain)
-    return network, replace(dataset, label_schema=network.label_schema)
+def _check_runtime(problem: Problem, network: Network, runtime: str) -> None:
+    if runtime != "openvino" and (network.module is None or "onnx" not in problem.export_formats):
+        raise InputError(f"The runtime {runtime} needs a PyTorch model, of a task that exports to ONNX.")
 
 
-def _typical_size(dataset: DatasetEntity, least: int, most: int) -> tuple[int, int]:
-    """The images' median shape, with its shorter side within these bounds, in multiples of a backbone's stride."""
-    some = dataset.items[:: math.ceil(len(dataset) / _SIZING_IMAGES)]
-    sizes = np.array([np.asarray(open_picture(item.media)).shape[:2] for item in some])
-    aspect = np.clip(np.median(sizes[:, 1] / sizes[:, 0]), 1 / _WIDEST, _WIDEST)
-    shorter = np.clip(np.median(sizes.min(1)), least, most)
-    height, width = (_STRIDE * max(round(shorter * max(1, side) / _STRIDE), 1) for side in (1 / aspect, aspect))
-    return height, width
+def _teacher(environment: TaskEnvironment, dataset: DatasetEntity) -> ov.Model | None:
+    if environment.teacher is None:
+        return None
+    graph = entity_model(environment.teacher)
+    if Description.read(graph).label_schema.names != dataset.label_schema.names:
+        raise InputError("The teacher has other classes than the model, or has them in another order.")
+    return graph
 
 
 def _say_what_was_found(control: Control, network: Network, dataset: DatasetEntity, splits: Splits) -> None:

@@ -17,7 +17,7 @@ from filelock import FileLock
 
 import otx_opt
 from otx_opt.plugins import TASKS
-from otx_opt.verbs import work_folder
+from otx_opt.verbs.making import work_folder
 from otx_opt_api.engine.order import Order, Outcome, Update
 from otx_opt_api.intake.confinement import (
     EXPORTED_SUFFIXES,
@@ -87,7 +87,11 @@ def _optimize(order: Order, settings: Settings, job_id: str, reporter: _Reporter
         options=order.options,
         post_training_only=order.post_training_only,
         parameters=otx_opt.OptimizationParameters(
-            resume=True, update_progress=reporter.update_progress, update_step=reporter.update_step, started_at=started
+            resume=True,
+            update_progress=reporter.update_progress,
+            update_step=reporter.update_step,
+            started_at=started,
+            confined=True,
         ),
     )
 

@@ -11,8 +11,11 @@ from typing import Any
 from otx_opt.entities.hyperparameters import Hyperparameters, job_options
 from otx_opt.entities.schema import merged
 from otx_opt.errors import InputError
+from otx_opt.modifiers.base import Pass
+from otx_opt.modifiers.passes.files import stays_inside
 from otx_opt.plugins import TASKS
-from otx_opt.recipe.presets import resolve_recipe
+from otx_opt.recipe.presets import resolve_recipe, with_recipe
+from otx_opt.recipe.recipe import Recipe
 from otx_opt_api.engine.order import Order
 from otx_opt_api.intake.confinement import EXPORTED_SUFFIXES
 from otx_opt_api.problems import Invalid
@@ -58,7 +61,7 @@ class _Submission:
             self._find_weights()
         with self._checking("model"):
             self._find_model(task)
-        with self._checking("preset" if self._given("preset") else "recipe"):
+        with self._checking("preset" if self._given("preset") and not self._given("recipe") else "recipe"):
             self._choose_recipe()
         if self._problems:
             raise Invalid(self._problems)
@@ -130,10 +133,12 @@ class _Submission:
         shortcuts = {key: self._given(key) for key in ("preset", "time_limit")}
         options = job_options(self._given("hyperparameters"), **shortcuts)
         if (recipe := self._given("recipe")) is not None:
-            if self._given("preset"):
-                raise InputError("A recipe runs in place of a preset. Give either recipe or preset.")
-            options["recipe"] = {"name": "custom"} | recipe
-        resolve_recipe(Hyperparameters.parse(options), "optimize")
+            # With a line break, text is never taken for a path.
+            recipe = f"{recipe}\n" if isinstance(recipe, str) else Recipe.parse({"name": "custom"} | recipe)
+        options = with_recipe(options, recipe, self._given("recipe_args"), self._given("preset"))
+        for modifier in resolve_recipe(Hyperparameters.parse(options), "optimize").modifiers():
+            if isinstance(modifier, Pass) and not all(map(stays_inside, modifier.paths_read())):
+                raise InputError("A pass may read only what an earlier pass of the job wrote, by a relative path.")
         self._order["options"] = options
 
     def _listed(self, text: str) -> tuple[Path, Path] | None:

@@ -29,7 +29,7 @@ def list_presets() -> list[Preset]:
         Preset(
             name=recipe.options.name,
             description=recipe.options.description,
-            recipe=recipe.options.model_dump(),
+            recipe=recipe.data,
             options_schema=_changes_schema(recipe),
         )
         for recipe in recipes
@@ -54,6 +54,6 @@ def _changes_schema(recipe: Recipe) -> dict[str, Any]:
 
     stages = {}
     for stage in recipe.stages:
-        kinds = dict(zip(stage.options.modifiers, map(type, stage.modifiers), strict=True))
+        kinds = dict(zip(stage.keys, map(type, stage.modifiers), strict=True))
         stages[stage.name] = group(stage.name, {"modifiers": group(f"{stage.name}_modifiers", kinds)}, StageOptions)
     return group(recipe.options.name, {"stages": group("stages", dict(stages))}).model_json_schema()

@@ -7,11 +7,9 @@ import logging
 import math
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING
-
-import torch
 
 from otx_opt.entities.report import Candidate
 from otx_opt.errors import JobCancelled, first_line, some_of
@@ -20,8 +18,7 @@ from otx_opt.modifiers.pruning.shrinking import Shrinker
 from otx_opt.modifiers.pruning.strategy import Attempt, Strategy
 from otx_opt.modifiers.quantization.post_training import best_settings, quantize
 from otx_opt.network.network import Network
-from otx_opt.network.storage import load_state
-from otx_opt.runner.hooks import Checkpoints
+from otx_opt.runner.checkpoints import Checkpoints
 from otx_opt.runner.runner import Hook, Runner
 from otx_opt.search.control import OutOfTime
 from otx_opt.search.gate import BASELINE, Proposal
@@ -31,7 +28,7 @@ if TYPE_CHECKING:
     from otx_opt.modifiers.pruning import PruningSearch
 
 logger = logging.getLogger("otx_opt")
-_CALIBRATION_IMAGES = 100
+CALIBRATION_IMAGES = 100
 _TRAINING_BYTES = 0.7e9
 # Past this distance, larger steps no longer help.
 _FARTHEST_STUDENT = 6
@@ -82,16 +79,14 @@ class _Search(Hook):
         for size in self._shrinker.smaller_sizes() if self._options.lower_resolution else ():
             if not strategy.wants_smaller_input(self._resize(size)):
                 break
-        if not self._shrinker.plan(job.gate.graph_of(self._plain.name if self._plain else BASELINE)):
+        # Layers are profiled in OpenVINO, whose FP32 times stand in for another runtime's.
+        profiled = self._plain.name if self._plain and job.gate.runtime == "openvino" else BASELINE
+        if not self._shrinker.plan(job.gate.graph_of(profiled), self._options):
             job.control.note("This model has no channels whose removal would save time.")
 
         may_distil = job.may_train and self._options.distillation_epochs > 0
-        while self._has_time_for(1) and (
-            move := strategy.next_move(
-                self._shrinker.plans,
-                distil=may_distil and self._has_time_for(2),
-                cut_and_distil=may_distil and self._has_time_for(4),
-            )
+        while self._cuts_left() > 1 and (
+            move := strategy.next_move(self._shrinker.plans, may_distil=may_distil, cuts_left=self._cuts_left())
         ):
             _return_free_memory()
             if isinstance(move, Point):
@@ -119,7 +114,9 @@ class _Search(Hook):
             network = replace(self._restored(resized, name), preprocessing=shrinker.preprocessing(size, zoomed=True))
             details = {"search": resized.details["search"] | {"zoomed": True}}
             technique = f"centre crop of {network.preprocessing.crop_pct:.0%}"
-            return Proposal(self._job.gate.graph_of(name), network, technique, name, details, same_structure=True)
+            gate = self._job.gate
+            graph = gate.graph_of(name) if gate.runtime == "openvino" else gate.runnable(name)
+            return Proposal(graph, network, technique, name, details, same_structure=True)
 
         return min(resized, self._job.gate.judge(f"{name}-zoomed", closer_crop), key=lambda each: each.distance)
 
@@ -145,13 +142,9 @@ class _Search(Hook):
         rate = rate.model_copy(update={"peak": rate.peak * math.sqrt(min(student.distance, _FARTHEST_STUDENT))})
         hooks = [*self._options.distil.hooks(), *rate.hooks(), self, Checkpoints()]
         epochs = job.options.learning_parameters.num_iters or self._options.distillation_epochs
-        options = job.options.model_copy(deep=True)
-        if "batch_size" not in (learning := options.learning_parameters).model_fields_set:
-            learning.batch_size = max(min(learning.batch_size, int(_TRAINING_BYTES / network.activation_bytes())), 2)
-        runner = Runner(replace(job, network=network, options=options), name, hooks, epochs)
-        runner.frozen_batch_norm = True
+        runner = student_runner(job, network, hooks, epochs)
         # How far distillation gets is not known beforehand, so half of the time stays for a better aim.
-        runner.seconds_kept_back = job.control.remaining / 2 if self._has_time_for(6) else self._finishing_seconds()
+        runner.seconds_kept_back = job.control.remaining / 2 if self._cuts_left() > 6 else self._finishing_seconds()
         runner.run()
         technique = f"distilled for {runner.step / runner.steps_per_epoch:.1f} epochs"
         self._judge(name, lambda: network, technique, student, replace(how, rounds=how.rounds + 1))
@@ -165,8 +158,8 @@ class _Search(Hook):
             started, network = time.monotonic(), make()
             _return_free_memory()
             job.control.step("Exporting to OpenVINO")
-            images = min(_CALIBRATION_IMAGES, job.options.pot_parameters.stat_subset_size)
-            graph = quantize(job, network, best_settings(job)[1], images) if self._plain else network.export()
+            settings = best_settings(job)[1]
+            graph = quantize(job, network, settings, CALIBRATION_IMAGES) if self._plain else network.export()
             details = {"search": asdict(replace(how, seconds=time.monotonic() - started))}
             return Proposal(graph, network, technique, parent.name if parent else None, details, how.rounds > 0)
 
@@ -177,14 +170,11 @@ class _Search(Hook):
     def _restored(self, candidate: Candidate, name: str) -> Network:
         how = Attempt(**candidate.details["search"])
         network = self._shrinker.resized(name, self._shrinker.preprocessing(candidate.input_size, zoomed=how.zoomed))
-        state = torch.load(self._job.workspace.weights_file(candidate.weights), weights_only=True)
-        network.edits, network.features = load_state(network.torch_module, state), state["features"]
-        network.methods = [method for method in candidate.methods if method != "QUANTIZATION"]
-        return network
+        return self._job.with_weights_of(candidate, network)
 
-    def _has_time_for(self, cuts: int) -> bool:
+    def _cuts_left(self) -> float:
         making = [how.seconds for _, how in self._strategy.attempts() if not how.rounds]
-        return self._job.control.remaining > cuts * (sum(making[-1:]) + self._job.gate.judging_seconds)
+        return self._job.control.remaining / max(sum(making[-1:]) + self._job.gate.judging_seconds, 1e-3)
 
     def _finishing_seconds(self) -> float:
         """To export, calibrate and judge a distilled candidate, with room for a slow moment."""
@@ -194,6 +184,15 @@ class _Search(Hook):
     def _report_progress(self) -> None:
         control = self._job.control
         control.stage_progress((control.elapsed - self._started) / (control.time_limit - self._started))
+
+
+def student_runner(job: Job, network: Network, hooks: Sequence[Hook], epochs: int) -> Runner:
+    options = job.options.model_copy(deep=True)
+    if "batch_size" not in (learning := options.learning_parameters).model_fields_set:
+        learning.batch_size = max(min(learning.batch_size, int(_TRAINING_BYTES / network.activation_bytes())), 2)
+    runner = Runner(replace(job, network=network, options=options), network.revision, hooks, epochs)
+    runner.frozen_batch_norm = True
+    return runner
 
 
 def _return_free_memory() -> None:

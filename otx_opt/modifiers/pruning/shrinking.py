@@ -32,7 +32,7 @@ from otx_opt.network.network import Network
 from otx_opt.search.job import Job
 
 if TYPE_CHECKING:
-    from otx_opt.modifiers.pruning import PruningSearch
+    from otx_opt.modifiers.pruning import Pruning, PruningSearch
 
 _BATCH = 8
 _FEWEST_IMAGES = 48
@@ -45,11 +45,11 @@ _PASS_SHARE = 0.01
 
 
 class Shrinker:
-    def __init__(self, job: Job, options: PruningSearch) -> None:
+    def __init__(self, job: Job, options: Pruning) -> None:
         self._job, self._options = job, options
         self._start = job.network.cloned("start")
         self._start.use_fast_layout()
-        self._groups, self.skipped = find_groups(self._start)
+        self.groups, self.skipped = find_groups(self._start)
         self.plans = [Plan()]
         """Ever smaller networks. A level is an index into these."""
 
@@ -70,25 +70,30 @@ class Shrinker:
             return []
         return sizes
 
-    def plan(self, graph: ov.Model) -> bool:
+    def plan(self, graph: ov.Model, options: PruningSearch) -> bool:
         """Fills `plans` from the time that each layer takes in `graph`. Says whether there are any."""
-        factorable = find_factorable(self._start) if self._options.factor_layers and self._can_walk else []
-        if not self._groups and not factorable:
+        factorable = find_factorable(self._start) if options.factor_layers and self._can_walk else []
+        if not self.groups and not factorable:
             return False
-        file = self._job.workspace.folder / "pruning-study.pth"
-        if not file.exists():
-            with atomic_path(file) as staging:
-                torch.save(self._study(factorable) | {"layer_times": steady_profile(graph)}, staging)
-        study = torch.load(file, weights_only=True)
-        self._orders, self._moments = study["orders"], study["moments"]
+        study, times = self.rank(factorable), self._job.workspace.remember("layer-times", lambda: steady_profile(graph))
         harms = [{name: harm.numpy() for name, harm in study[kind].items()} for kind in ("channel_harms", "rank_harms")]
-        blocks = find_blocks(self._start, self._groups) if self._options.remove_blocks else {}
-        latency = LatencyModel(self._start.torch_module, self._groups, factorable, study["layer_times"])
+        blocks = find_blocks(self._start, self.groups) if options.remove_blocks else {}
+        latency = LatencyModel(self._start.torch_module, self.groups, factorable, times)
         self.plans = make_plans(harms[0], harms[1], blocks, latency, self._options.alignment)
         return len(self.plans) > 1
 
+    def rank(self, factorable: list[str]) -> dict[str, Any]:
+        """Orders the channels, which `shrink` needs."""
+        file = self._job.workspace.folder / "pruning-study.pth"
+        if not file.exists():
+            with atomic_path(file) as staging:
+                torch.save(self._study(factorable), staging)
+        study = torch.load(file, weights_only=True)
+        self._orders, self._moments = study["orders"], study["moments"]
+        return study
+
     def describe(self, level: int) -> str:
-        plan, sizes = self.plans[level], {group.name: group.size for group in self._groups}
+        plan, sizes = self.plans[level], {group.name: group.size for group in self.groups}
         removed = sum(sizes[name] - width for name, width in plan.widths.items())
         parts = [f"{removed} of {sum(sizes.values())} channels pruned"] if removed else []
         parts += [f"{len(plan.ranks)} of the convolutions factored"] if plan.ranks else []
@@ -110,7 +115,7 @@ class Shrinker:
         network, plan, original = self.resized(name, preprocessing), self.plans[level], self._start.torch_module
         if level:
             removed = {group: self._orders[group][width:] for group, width in plan.widths.items()}
-            kept = remove_channels(network, self._groups, removed)
+            kept = remove_channels(network, self.groups, removed)
             remove_blocks(network, plan.removed_blocks)
             if (features := kept.get((Head(network).name, True))) is not None:
                 network.features = features.tolist()
@@ -148,7 +153,7 @@ class Shrinker:
     def _study(self, factorable: list[str]) -> dict[str, Any]:
         """Harm is measured on other images than those that chose the order, which flatter it."""
         module, count = self._start.torch_module, max(self._images // (2 * _BATCH), 3)
-        layers = {reader.layer for group in self._groups for reader in group.readers} | {*factorable}
+        layers = {reader.layer for group in self.groups for reader in group.readers} | {*factorable}
         loss = partial(self._job.problem.distillation_loss, self._start, temperature=self._options.distil.temperature)
         at_once = max(int(_STUDY_BYTES / self._start.activation_bytes()), 1)
 
@@ -159,7 +164,7 @@ class Shrinker:
             batches = (few for batch in views for few in self._start.render(batch).split(at_once))
             return observe(module, sorted(layers), loss, batches)
 
-        channels, ranks = ChannelStudy(module, self._groups, self._options.importance), RankStudy(module, factorable)
+        channels, ranks = ChannelStudy(module, self.groups, self._options.importance), RankStudy(module, factorable)
         for seen in seen_in(0):
             channels.learn(seen)
             ranks.learn(seen)

@@ -19,13 +19,13 @@ _LEAST_PROMISE = 0.004
 # By what factor distillation shortens a distance, until that is measured. Least squares leaves it little to do,
 # except after a change of input size.
 _REACH, _REACH_WHEN_RESIZED = 1.1, 1.3
-_DISTILLATION_COST = 3  # in cuts
+_LEAST_DISTILLATION_COST, _MOST_DISTILLATION_COST = 3, 8  # in cuts
 _MOST_ROUNDS = 3
 # Distillation trains on close crops, so it suits a zoomed input better than the first comparison shows.
 _ZOOM_ALLOWANCE = 1.03
 # Candidates are scored on the same images and share most of their luck. This much of the spread is their own.
 _OWN_LUCK = 0.55
-# A cut this close in speed to one that labels vetoed makes much the same mistakes.
+# A cut this close in speed to one that labels vetoed makes many of the same mistakes, and has half the chance.
 _SIBLING_GAP = 1.1
 
 
@@ -60,8 +60,8 @@ class Strategy:
             return False
         return 1.5 * last.expected_drop <= self._goal.budget  # each step down about doubles the distance
 
-    def next_move(self, plans: Sequence[Plan], *, distil: bool, cut_and_distil: bool) -> Point | Candidate | None:
-        """A setting to cut to, or a candidate to distil. The flags say what there is time for."""
+    def next_move(self, plans: Sequence[Plan], *, may_distil: bool, cuts_left: float) -> Point | Candidate | None:
+        """A setting to cut to, or a candidate to distil. `cuts_left` is the time that is left, counted in cuts."""
         measured = self._measured()
         if len(plans) > 1 and not any(point.level for point in measured):
             # The first cut gives the forecast its scale. It goes where there is both speed and room.
@@ -71,22 +71,25 @@ class Strategy:
 
         farthest = _MOST_GAIN * max(plans[point.level].speedup for point in measured)
         points = [point for point in forecast(plans, measured) if plans[point.level].speedup <= farthest]
-        points = [point for point in points if not self._has_vetoed_sibling(point)]
-        students = self._students() if distil else []
+        students = self._students() if may_distil and cuts_left > 2 else []
         if self._needed_speedup:
+            points = [point for point in points if not self._vetoed_siblings(point)]
             return self._toward_target(self._needed_speedup, points, students)
 
-        moves: list[tuple[float, Point | Candidate]] = [
-            (self._promise(point.speedup, point.distance), point) for point in points
-        ]
-        for point in points if cut_and_distil else ():
-            promise = self._promise(point.speedup, point.distance / self._reach(point.size))
-            moves.append((promise / (1 + _DISTILLATION_COST), point))
+        # Distillation takes half of the time that is left, in which several other cuts could be tried.
+        cost = min(max(cuts_left / 2, _LEAST_DISTILLATION_COST), _MOST_DISTILLATION_COST)
+        moves: list[tuple[float, Point | Candidate]] = []
+        for point in points:
+            chance = 0.5 ** self._vetoed_siblings(point)
+            moves.append((chance * self._promise(point.speedup, point.distance), point))
+            if may_distil and cuts_left > 4:
+                promise = self._promise(point.speedup, point.distance / self._reach(point.size))
+                moves.append((chance * promise / (1 + cost), point))
         for student, reach in students:
-            # Its labels' verdict will partly stay with it, and its distance is known rather than forecast.
-            luck = (self._goal.binding_drop(student) - self._likely_drop(student.distance)) / 2
-            promise = self._promise(student.speedup, _MARGIN * student.distance / reach, luck)
-            moves.append((promise / _DISTILLATION_COST, student))
+            # Its distance is known rather than forecast. Its luck with the labels stays as far as its errors do.
+            luck = (self._goal.binding_drop(student) - self._likely_drop(student.distance)) / reach**2
+            promise = self._promise(student.speedup, _MARGIN * student.distance / reach, luck, math.sqrt(1 - reach**-4))
+            moves.append((promise / cost, student))
         promise, move = max(moves, key=lambda pair: pair[0], default=(0, None))
         return move if promise >= _LEAST_PROMISE else None
 
@@ -104,8 +107,8 @@ class Strategy:
         reached = _LEAST_GAIN * max(each.speedup for each in self._measured())
         return max((point for point in points if point.speedup > reached), key=lambda p: p.speedup, default=None)
 
-    def _has_vetoed_sibling(self, point: Point) -> bool:
-        return any(
+    def _vetoed_siblings(self, point: Point) -> int:
+        return sum(
             1 / _SIBLING_GAP < point.speedup / each.speedup < _SIBLING_GAP
             for each, how in self.attempts()
             if how.level and not how.rounds and each.input_size == point.size
@@ -121,15 +124,16 @@ class Strategy:
             if each.name not in taught and how.rounds < _MOST_ROUNDS
         ]
 
-    def _promise(self, speedup: float, distance: float, luck: float = 0) -> float:
-        """The expected gain in speed over the best candidate, as a share of it."""
+    def _promise(self, speedup: float, distance: float, luck: float = 0, newness: float = 1) -> float:
+        """The expected gain in speed over the best candidate, as a share of it. `newness` scales what is unknown."""
         best = self._standings.best()
         gain = speedup / (best.speedup if best else 1)
         if gain < _LEAST_GAIN or not self._fits(distance):
             return 0
         errors = sum(((each.drop_interval[1] - each.drop) / Z_95) ** 2 for each in self._standings)
-        spread = math.sqrt(errors * distance / (sum(each.distance for each in self._standings) + 1e-9)) + 1e-9
-        return (gain - 1) * NormalDist(self._likely_drop(distance) + luck, _OWN_LUCK * spread).cdf(self._goal.budget)
+        spread = math.sqrt(errors * distance / (sum(each.distance for each in self._standings) + 1e-9))
+        measured = NormalDist(self._likely_drop(distance) + luck, _OWN_LUCK * newness * spread + 1e-9)
+        return (gain - 1) * measured.cdf(self._goal.budget)
 
     def _likely_drop(self, distance: float) -> float:
         """On the validation images. If the original was lucky on those, every candidate measures above its due."""

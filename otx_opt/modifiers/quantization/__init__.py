@@ -14,8 +14,19 @@ if TYPE_CHECKING:
     from otx_opt.search.job import Job
 
 
-class Quantize(Modifier, QuantizationSettings):
+class _Quantizing(Modifier):
+    kind: ClassVar[str] = "quantization"
+    changes_structure: ClassVar[bool] = True
+
+
+class Quantize(_Quantizing, QuantizationSettings):
     """NNCF's post-training quantization."""
+
+    def check(self, job: Job) -> None:
+        from otx_opt.modifiers.quantization.scopes import nodes_outside
+
+        if self.only or self.ignore:
+            nodes_outside(self, job.network, [node.get_friendly_name() for node in job.network.export().get_ops()])
 
     def apply(self, job: Job) -> None:
         from otx_opt.modifiers.quantization.post_training import judge_first
@@ -23,7 +34,7 @@ class Quantize(Modifier, QuantizationSettings):
         judge_first(job, QuantizationSettings(**self.model_dump()))
 
 
-class TuneQuantization(Modifier):
+class TuneQuantization(_Quantizing):
     """Tries changes of settings in turn, keeps those that help, and stops once the budget holds."""
 
     trials: dict[Annotated[str, Field(pattern=r"^\w{1,64}$")], QuantizationSettings] = Field(default_factory=dict)
@@ -35,8 +46,10 @@ class TuneQuantization(Modifier):
         tune(job, self.trials)
 
 
-class KeepFloatLayers(Modifier):
+class KeepFloatLayers(_Quantizing):
     """Puts back in float the layers that do the most harm for the time they save, until the budget holds."""
+
+    needs_openvino: ClassVar[bool] = True
 
     tries: PositiveInt = 4
     ranking_images: PositiveInt = 64
@@ -48,7 +61,7 @@ class KeepFloatLayers(Modifier):
         keep_float_layers(job, self.tries, self.ranking_images)
 
 
-class QuantizationAwareTraining(Modifier):
+class QuantizationAwareTraining(_Quantizing):
     """Trains with NNCF's quantizers in place, judges each epoch, and exits once the budget holds."""
 
     needs_torch_model: ClassVar[bool] = True

@@ -4,24 +4,67 @@ import copy
 import itertools
 import math
 import re
+from collections.abc import Iterable, Sequence
 
 import nncf
 import torch
-from openvino._offline_transformations import compress_quantize_weights_transformation
+from torch import Tensor, nn
 
-from otx_opt.modifiers.quantization.post_training import (
-    Calibration,
-    best_settings,
-    is_transformer,
-    nncf_arguments,
+from otx_opt.modifiers.quantization.post_training import best_settings, nncf_arguments, quantize
+from otx_opt.modifiers.quantization.scopes import operations, operations_outside
+from otx_opt.modifiers.quantization.settings import QuantizationSettings
+from otx_opt.network.network import Network
+from otx_opt.network.quantizers import (
+    QUANTIZERS,
+    quantizer_config,
+    ready_for_quantizers,
+    with_quantizers,
+    without_quantizers,
 )
-from otx_opt.network.quantizers import ready_for_quantizers
-from otx_opt.quiet import errors_only
+from otx_opt.quiet import errors_only, quiet_libraries
 from otx_opt.runner.hooks import record_epoch
-from otx_opt.runner.runner import Batch, Hook, Runner
+from otx_opt.runner.loop import Batch
+from otx_opt.runner.runner import Hook, Runner
 from otx_opt.search.gate import Proposal
+from otx_opt.search.job import Job
 
 _PROBE_BATCHES = 4
+
+
+def calibrate_quantizers(
+    module: nn.Module, batches: Iterable[Tensor], settings: QuantizationSettings, float_layers: Sequence[str] = ()
+) -> None:
+    """Gives the module itself quantizers, or those that it has new ranges."""
+    plain, device = without_quantizers(module).eval(), next(module.parameters()).device
+    example = next(iter(batches))
+    outside = [(each.path, f"_*i?{each.name}_*") for each in operations_outside(settings, plain, example)]
+    outside += [(name, "[^/]+") for name in float_layers]
+    patterns = [rf"^{re.escape(path.replace('.', '/'))}/{operation}/\d+$" for path, operation in outside]
+    names = {each.name for each in operations(plain, example)}
+    transformer = "scaled_dot_product_attention" in names or {"softmax", "matmul"} <= names
+    # NNCF has accurate bias correction for OpenVINO models only.
+    correction = "fast" if settings.bias_correction == "accurate" else settings.bias_correction
+    arguments = nncf_arguments(settings.model_copy(update={"bias_correction": correction}), transformer)
+    # SmoothQuant rescales the weights, which would then be wrong without the quantizers.
+    arguments["advanced_parameters"].smooth_quant_alphas.matmul = -1
+    with errors_only("nncf"), quiet_libraries():
+        quantized = nncf.quantize(
+            ready_for_quantizers(plain),
+            nncf.Dataset(batches, lambda batch: batch.to(device)),
+            subset_size=len(batches),  # type: ignore[arg-type]
+            ignored_scope=nncf.IgnoredScope(patterns=patterns, validate=False),
+            **arguments,
+        )
+    with_quantizers(module, quantizer_config(quantized), quantized.state_dict())
+
+
+def propose_as_it_is(job: Job, network: Network, technique: str, parent: str | None = None) -> Proposal:
+    if job.gate.runtime != "openvino" and hasattr(network.module, QUANTIZERS):
+        # ONNX Runtime needs quantizers in other places, so the trained weights are calibrated again.
+        plain = network.revised(network.revision, module=without_quantizers(network.torch_module))
+        return Proposal(quantize(job, plain, best_settings(job)[1]), network, technique, parent)
+    job.control.step("Exporting to OpenVINO")
+    return Proposal(network.export(), network, technique, parent)
 
 
 class AwareTrainingHook(Hook):
@@ -29,42 +72,30 @@ class AwareTrainingHook(Hook):
         self._batch_norm_images = batch_norm_images
 
     def on_start(self, runner: Runner) -> None:
-        job = runner.job
+        job, standings = runner.job, runner.job.gate.standings
         start, settings = best_settings(job)
-        standings = job.gate.standings
         partly_float = [
             each for each in standings if "float_layers" in each.details and standings.goal.fast_enough(each)
         ]
         start = min(partly_float, key=lambda each: each.distance, default=start)
-        float_layers = start.details.get("float_layers", []) if start else []
-        patterns = [rf"^{re.escape(name.replace('.', '/'))}/[^/]+/\d+$" for name in float_layers]
         self._parent = start.name if start else None
-        if settings.bias_correction == "accurate":  # NNCF has it for OpenVINO models only
-            settings.bias_correction = "fast"
-        calibration = Calibration(job, job.network, job.options.pot_parameters.stat_subset_size)
-        with errors_only("nncf"):
-            module = nncf.quantize(
-                ready_for_quantizers(job.network.torch_module).eval(),
-                nncf.Dataset(calibration, torch.from_numpy),
-                subset_size=len(calibration),
-                ignored_scope=nncf.IgnoredScope(patterns=patterns, validate=False),
-                **nncf_arguments(settings, is_transformer(job.network.export())),
-            )
-        job.network = job.network.revised(runner.name, module=module)
+        count = settings.calibration_images or job.options.pot_parameters.stat_subset_size
+        float_layers = start.details.get("float_layers", []) if start else []
+        calibrate_quantizers(
+            runner.module, job.calibration(job.network, count, torch.from_numpy), settings, float_layers
+        )
+        runner.learns_ranges = True
         # Statistics that follow small batches of a small dataset would drift from the original's.
         runner.frozen_batch_norm = True
         self._adapt_batch_norm(runner)
 
     def on_epoch_end(self, runner: Runner) -> None:
         job, name = runner.job, f"{runner.name}-epoch{runner.epoch}"
-
-        def propose() -> Proposal:
-            network = job.network.revised(name)
-            graph = network.export()
-            compress_quantize_weights_transformation(graph)
-            return Proposal(graph, network, f"quantization-aware training, epoch {runner.epoch}", self._parent)
-
-        record_epoch(runner, -job.gate.judge(name, propose).distance)
+        technique = f"quantization-aware training, epoch {runner.epoch}"
+        candidate = job.gate.judge(
+            name, lambda: propose_as_it_is(job, job.network.revised(name), technique, self._parent)
+        )
+        record_epoch(runner, -candidate.distance)
         if job.gate.standings.qualifying():
             runner.should_stop = True
 
@@ -72,16 +103,16 @@ class AwareTrainingHook(Hook):
         """Re-estimates the statistics under quantization, and keeps them only if they help."""
         module, job = runner.module, runner.job
         norms = [layer for layer in module.modules() if isinstance(layer, torch.nn.modules.batchnorm._BatchNorm)]
-        steps = math.ceil(self._batch_norm_images / runner.batch_size)
+        steps = min(math.ceil(self._batch_norm_images / runner.batch_size), runner.steps_per_epoch)
         if not norms or not steps:
             return
-        probe = list(itertools.islice(runner.batches(0), _PROBE_BATCHES))
+        probe = list(map(runner.batch_of, itertools.islice(runner.views(0), _PROBE_BATCHES)))
         before, original = self._error(runner, probe), copy.deepcopy(module.state_dict())
         for layer in norms:
             layer.train()
         with torch.no_grad():
-            for batch in job.control.track("Adapting batch norm", itertools.islice(runner.batches(1), steps), steps):
-                module(batch.images)
+            for views in job.control.track("Adapting batch norm", itertools.islice(runner.views(1), steps), steps):
+                module(runner.batch_of(views).images)
         if self._error(runner, probe) > before:
             module.load_state_dict(original)
 

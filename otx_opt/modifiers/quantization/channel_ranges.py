@@ -38,7 +38,7 @@ def with_channel_ranges(quantized: ov.Model, graph: ov.Model, inputs: Iterable[n
             ops.reduce_max(tensor, [0, 2, 3], True),
         ]
     request = CompiledModel(ov.Model(extremes, probe.get_parameters())).request
-    largest = [np.zeros(extreme.shape, np.float32) for extreme in extremes]
+    largest = [np.zeros(extreme.get_output_shape(0), np.float32) for extreme in extremes]
     for batch in inputs:
         for known, seen in zip(largest, request.infer([batch]).to_tuple(), strict=True):
             np.maximum(known, seen, out=known)
@@ -70,15 +70,14 @@ def _is_gate(node: ov.Node) -> bool:
 
 
 def _can_split(node: ov.Node) -> bool:
-    if node.get_type_name() != "FakeQuantize" or node.get_output_partial_shape(0).is_dynamic:
+    if node.get_type_name() != "FakeQuantize" or (shape := node.get_output_partial_shape(0)).rank != 4:
         return False
-    shape = node.get_output_shape(0)
     readers = node.output(0).get_target_inputs()
     return (
-        len(shape) == 4
-        and shape[2] * shape[3] > 1
+        shape[1].is_static
+        and list(shape)[2:] != [1, 1]
         and np.prod(node.input_value(1).shape) == 1
-        and all(_is_channel_wise(reader.get_node(), shape[1]) for reader in readers)
+        and all(_is_channel_wise(reader.get_node(), shape[1].get_length()) for reader in readers)
     )
 
 

@@ -100,17 +100,21 @@ class Rewiring:
         return any(value.node.get_type_name() == "FakeQuantize" for value in node.input_values())
 
 
-def rank_layers(job: Job, rewiring: Rewiring, quantized: ov.Model, images: int) -> dict[str, float]:
-    """Each layer's harm when it alone is quantized, in the order of harm per time that INT8 saves there."""
-    affordable = int(_RANKING_MS_PER_LAYER / job.gate.baseline.latency_ms)
-    images = min(images, max(affordable, _FEWEST_RANKING_IMAGES))
+def layer_harms(job: Job, rewiring: Rewiring, images: int) -> dict[str, float]:
+    """How far the outputs move when each layer alone is quantized."""
     inputs = list(job.training_inputs(images, job.network.preprocessing, "Ranking layers"))
     expected = torch.from_numpy(CompiledModel(job.network.export()).run(inputs))
     harm = {}
     for layer in job.control.track("Ranking layers", rewiring.layers, len(rewiring.layers)):
         outputs = torch.from_numpy(CompiledModel(rewiring.only_quantized(layer)).run(inputs))
         harm[layer] = max(float(job.problem.distillation_loss(job.network, outputs, expected, 1)), 0)
+    return harm
 
+
+def rank_layers(job: Job, rewiring: Rewiring, quantized: ov.Model, images: int) -> dict[str, float]:
+    """`layer_harms`, in the order of harm per time that INT8 saves there."""
+    affordable = int(_RANKING_MS_PER_LAYER / job.gate.baseline.latency_ms)
+    harm = layer_harms(job, rewiring, min(images, max(affordable, _FEWEST_RANKING_IMAGES)))
     in_float, in_int8 = profile_interleaved([float_graph(job, job.network), quantized], _PROFILING_SECONDS)
     # Leaving INT8 is never quite free: the tensors around the layer grow, and may need converting.
     least = _LEAST_COST * sum(time for _, time in in_int8)

@@ -1,19 +1,23 @@
 """NNCF's post-training quantization of the exported model, and the search among its settings."""
 
+import copy
 import time
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import nncf
-import numpy as np
 import openvino as ov
 from nncf.quantization.range_estimator import RangeEstimatorParameters, RangeEstimatorParametersSet
 
+from otx_opt.deploy.runtime import Runnable
 from otx_opt.entities.report import Candidate
 from otx_opt.modifiers.quantization.channel_ranges import with_channel_ranges
 from otx_opt.modifiers.quantization.linear_layers import LinearForm, as_convolutions, best_linear_form
+from otx_opt.modifiers.quantization.onnx_qdq import quantize_onnx
+from otx_opt.modifiers.quantization.scopes import nodes_outside
 from otx_opt.modifiers.quantization.settings import QuantizationSettings
 from otx_opt.network.network import Network
+from otx_opt.network.shipping import to_onnx
 from otx_opt.quiet import errors_only
 from otx_opt.search.gate import Proposal
 from otx_opt.search.job import Job
@@ -21,20 +25,6 @@ from otx_opt.search.job import Job
 # Accurate bias correction cannot be interrupted, and takes up to this many times as long as the fast kind.
 _ACCURATE_BIAS_COST = 4
 WEIGHTED = ("Convolution", "GroupConvolution", "ConvolutionBackpropData", "MatMul")
-
-
-class Calibration:
-    """NNCF reads its data several times. This streams it anew each time, checking the clock as it goes."""
-
-    def __init__(self, job: Job, network: Network, count: int) -> None:
-        self._job, self._preprocessing = job, network.preprocessing
-        self._count = min(count, len(job.splits.train))
-
-    def __len__(self) -> int:
-        return self._count
-
-    def __iter__(self) -> Iterator[np.ndarray]:
-        return self._job.training_inputs(self._count, self._preprocessing, "Calibrating")
 
 
 def is_transformer(graph: ov.Model, left_out: Collection[str] = ()) -> bool:
@@ -68,6 +58,12 @@ def nncf_arguments(
 ) -> dict[str, Any]:
     alpha = settings.smooth_quant_alpha
     estimator = getattr(RangeEstimatorParametersSet, settings.range_estimator.upper(), RangeEstimatorParameters())
+    if settings.range_estimator == "mean_quantile":
+        estimator, (low, high) = copy.deepcopy(estimator), settings.percentiles
+        estimator.min.quantile_outlier_prob, estimator.max.quantile_outlier_prob = low / 100, 1 - high / 100
+    weights = nncf.quantization.advanced_parameters.QuantizationParameters(
+        mode="asymmetric" if settings.asymmetric_weights else None, per_channel=settings.channel_weights and None
+    )
     return {
         "preset": nncf.QuantizationPreset.MIXED if settings.asymmetric_activations else None,
         "model_type": nncf.ModelType.TRANSFORMER if transformer else None,
@@ -76,6 +72,7 @@ def nncf_arguments(
             overflow_fix=nncf.OverflowFix(settings.overflow_fix),
             disable_bias_correction=settings.bias_correction == "none",
             activations_range_estimator_params=estimator,
+            weights_quantization_params=weights,
             smooth_quant_alphas=nncf.AdvancedSmoothQuantParameters(
                 matmul=alpha, convolution=alpha if smooth_convolutions else -1
             ),
@@ -98,15 +95,30 @@ def quantizes_attention(job: Job) -> bool:
     return is_transformer(graph, left_in_float(graph, linear_form(job)))
 
 
-def quantize(job: Job, network: Network, settings: QuantizationSettings, images: int | None = None) -> ov.Model:
-    graph, form = float_graph(job, network), linear_form(job)
-    calibration = Calibration(job, network, images or job.options.pot_parameters.stat_subset_size)
+def quantize(job: Job, network: Network, settings: QuantizationSettings, images: int | None = None) -> Runnable:
+    """For the job's runtime."""
+    if job.gate.runtime == "openvino":
+        return quantize_graph(job, network, float_graph(job, network), settings, images)
+    calibration = job.calibration(network, calibration_images(job, settings, images))
+    return quantize_onnx(to_onnx(job.problem, network), network, calibration, settings).SerializeToString()
+
+
+def calibration_images(job: Job, settings: QuantizationSettings, most: int | None = None) -> int:
+    count = settings.calibration_images or job.options.pot_parameters.stat_subset_size
+    return min(count, most or count)
+
+
+def quantize_graph(
+    job: Job, network: Network, graph: ov.Model, settings: QuantizationSettings, images: int | None = None
+) -> ov.Model:
+    form, calibration = linear_form(job), job.calibration(network, calibration_images(job, settings, images))
+    outside = nodes_outside(settings, network, [node.get_friendly_name() for node in graph.get_ops()], strict=False)
     with errors_only("nncf"):
         quantized = nncf.quantize(
             graph,
             nncf.Dataset(calibration),
             subset_size=len(calibration),
-            ignored_scope=nncf.IgnoredScope(names=sorted(left_in_float(graph, form)), validate=False),
+            ignored_scope=nncf.IgnoredScope(names=sorted(left_in_float(graph, form) | outside), validate=False),
             **nncf_arguments(settings, quantizes_attention(job), smooth_convolutions=form == LinearForm.CONVOLUTIONS),
         )
     return with_channel_ranges(quantized, graph, calibration) if settings.channel_ranges else quantized
@@ -127,23 +139,25 @@ def judge_quantized(
 def judge_first(job: Job, settings: QuantizationSettings) -> Candidate:
     if job.options.pot_parameters.preset == "Mixed":
         settings = settings.model_copy(update={"asymmetric_activations": True})
-    smoothed = " with SmoothQuant" if quantizes_attention(job) else ""
+    smoothed = " with SmoothQuant" if job.gate.runtime == "openvino" and quantizes_attention(job) else ""
     return judge_quantized(job, "int8", settings, f"post-training INT8{smoothed}")
 
 
 def best_settings(job: Job) -> tuple[Candidate | None, QuantizationSettings]:
     """The candidate nearest the original among those that differ only in settings."""
-    tried = [
-        each for each in job.gate.standings if "quantization" in each.details and each.weights == job.network.revision
-    ]
+    tried = [each for each in job.gate.standings if "quantization" in each.details]
+    # A training stage has weights of its own, and goes by those before it.
+    tried = [each for each in tried if each.weights == job.network.revision] or tried
     best = min(tried, key=lambda each: each.distance, default=None)
     return best, QuantizationSettings(**(best.details["quantization"] if best else {}))
 
 
 def tune(job: Job, trials: Mapping[str, QuantizationSettings]) -> None:
-    transformer = quantizes_attention(job)
-    # These change nothing for the kind of model at hand.
-    moot = {"asymmetric_activations"} if transformer else {"smooth_quant_alpha"}
+    # These change nothing for the runtime or the kind of model at hand.
+    if job.gate.runtime != "openvino":
+        moot = {"asymmetric_activations", "channel_ranges", "bias_correction", "smooth_quant_alpha"}
+    else:
+        moot = {"asymmetric_activations"} if quantizes_attention(job) else {"smooth_quant_alpha"}
     for position, (name, trial) in enumerate(trials.items()):
         best, settings = best_settings(job)
         changes = {

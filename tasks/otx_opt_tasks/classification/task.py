@@ -11,6 +11,7 @@ import numpy as np
 from otx_opt import BaseTask, DatasetEntity, InputError, LabelSchemaEntity, Metric, ModelTemplate, Outputs
 from otx_opt_tasks.classification import datasets, multi_label
 from otx_opt_tasks.classification.accuracy import Accuracy, BalancedAccuracy, are_probabilities, as_logits
+from otx_opt_tasks.classification.named import named_dataset
 from otx_opt_tasks.classification.targets import in_model_order
 from otx_opt_tasks.common.calibration import sigmoid, softmax
 
@@ -27,12 +28,19 @@ class ClassificationTask(BaseTask):
     name = "classification"
     domain = "CLASSIFICATION"
     output_names = ("logits",)
+    features = ("training", "sparsification", "checkpoints", "logging")
+    dataset_layouts = ("class folders", "lists", "CSV")
+    export_formats = ("openvino", "onnx", "torchscript", "torch_export")
 
     @classmethod
     def read_dataset(cls, source: Any, labels: Path | None = None) -> DatasetEntity:
         if isinstance(source, str | Path):
             return datasets.read_folder(Path(source), labels)
         return datasets.from_torch(source, labels)
+
+    @classmethod
+    def named_dataset(cls, name: str, root: Path, *, download: bool) -> Any:
+        return named_dataset(name, root, download)
 
     @classmethod
     def match_labels(cls, dataset: DatasetEntity, known: LabelSchemaEntity | None, classes: int) -> DatasetEntity:
@@ -67,6 +75,10 @@ class ClassificationTask(BaseTask):
         """A multi-label model's own sigmoid goes: one image's outputs would not show whether there was one."""
         own_sigmoid = _is_multi_label(network) and raw.node.get_type_name() == "Sigmoid"
         return [raw.node.input_value(0) if own_sigmoid else raw]
+
+    def finish_tensors(self, network: Network, raw: Tensor) -> tuple[Tensor, ...]:
+        last_step = network.export().output(0).node.input_value(0).node if _is_multi_label(network) else None
+        return (raw.logit(1e-7) if last_step and last_step.get_type_name() == "Sigmoid" else raw,)
 
     def loss(self, network: Network, outputs: Tensor, targets: Sequence[Any]) -> Tensor:
         from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
@@ -121,7 +133,7 @@ def _is_multi_label(network: Network) -> bool:
 
 def _tensor_logits(outputs: Tensor) -> Tensor:
     """`as_logits`, for tensors that carry gradients."""
-    return outputs.clamp_min(1e-12).log() if are_probabilities(outputs.detach().numpy()) else outputs
+    return outputs.clamp_min(1e-12).log() if are_probabilities(outputs.detach().cpu().numpy()) else outputs
 
 
 def _yes_or_no(outputs: Tensor) -> Tensor:

@@ -30,6 +30,10 @@ class DetectionTask(BaseTask):
     output_names = ("boxes", "labels")
     needs_whole_image = True
     smallest_crop = 0.6  # a detector knows its objects at the sizes that they have
+    takes_any_shape = False
+    features = ("training", "sparsification", "checkpoints", "logging")
+    dataset_layouts = ("COCO", "Pascal VOC", "YOLO", "CSV")
+    export_formats = ("openvino", "onnx", "torchscript", "torch_export")
 
     @classmethod
     def read_dataset(cls, source: Any, labels: Path | None = None) -> DatasetEntity:
@@ -67,6 +71,10 @@ class DetectionTask(BaseTask):
         from otx_opt_tasks.detection.models.graphs import boxes_and_labels
 
         return boxes_and_labels(network, raw)
+
+    def finish_tensors(self, network: Network, raw: Tensor) -> tuple[Tensor, ...]:
+        detector: Any = network.torch_module
+        return detector.detections(raw, network.preprocessing.input_size)
 
     def loss(self, network: Network, outputs: Tensor, targets: Sequence[Objects]) -> Tensor:
         detector: Any = network.torch_module

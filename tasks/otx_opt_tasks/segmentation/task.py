@@ -45,6 +45,9 @@ class SegmentationTask(BaseTask):
     options = SegmentationOptions
     needs_whole_image = True
     smallest_crop = 0.6  # a segmenter knows its classes at the sizes that they have
+    features = ("training", "sparsification", "checkpoints", "logging")
+    dataset_layouts = ("index masks", "palette masks", "colour masks")
+    export_formats = ("openvino", "onnx", "torchscript", "torch_export")
 
     @classmethod
     def read_dataset(cls, source: Any, labels: Path | None = None) -> DatasetEntity:

@@ -69,7 +69,7 @@ def _preprocessing(pipeline: Sequence[Mapping[str, Any]], preprocessor: Mapping[
     reads_files = any(_type_of(step) == "LoadImageFromFile" for step in pipeline)
     swaps = bool(preprocessor.get("to_rgb") or preprocessor.get("bgr_to_rgb"))
     mean = preprocessor.get("mean") or (0, 0, 0)
-    values = {
+    values: dict[str, Any] = {
         "mean": [value / 255 for value in mean],
         "std": [value / 255 for value in preprocessor.get("std") or (1,) * len(mean)],
         "channel_order": "rgb" if swaps == reads_files else "bgr",

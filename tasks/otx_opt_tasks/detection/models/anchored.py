@@ -36,14 +36,14 @@ class AnchoredDetector(Detector):
         if size not in self._layouts:
             anchors = self.model.anchor_generator(ImageList(images[:1], [size]), features)[0]
             counts = [int(level.shape[2] * level.shape[3]) for level in features]
-            self._layouts[size] = anchors.detach() / torch.tensor([width, height, width, height]), counts
+            self._layouts[size] = anchors.detach() / anchors.new_tensor([width, height, width, height]), counts
         anchors = self._layouts[size][0].to(images.device).expand(images.shape[0], -1, -1)
         logits = [heads[key] for key in ("cls_logits", "bbox_ctrness") if key in heads]
         return torch.cat([heads["bbox_regression"], anchors, *logits], 2)
 
     def corners(self, raw: Tensor) -> Tensor:
         centres, sides = _centres_and_sides(raw[..., _ANCHOR])
-        shifts, growths = (raw[..., _BOX] / torch.tensor(self.model.box_coder.weights)).split(2, -1)
+        shifts, growths = (raw[..., _BOX] / raw.new_tensor(self.model.box_coder.weights)).split(2, -1)
         centres, halves = centres + shifts * sides, growths.clamp(max=_LARGEST_GROWTH).exp() * sides / 2
         return torch.cat([centres - halves, centres + halves], -1)
 

@@ -5,11 +5,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torchvision.ops import nms
 
 from otx_opt_tasks.detection.boxes import Objects
 
 # Weighs a box's error against a score's about as mAP does.
 _BOX_WEIGHT = 10
+_MOST_BEFORE_NMS = 3000
 
 
 class Selection(NamedTuple):
@@ -42,6 +44,19 @@ class Detector(nn.Module):
     def candidates(self, raw: Tensor) -> tuple[Tensor, Tensor]:
         """What `selection` chooses from."""
         return self.corners(raw), self.scores(raw)
+
+    def detections(self, raw: Tensor, size: tuple[int, int]) -> tuple[Tensor, Tensor]:
+        """For one image, what graphs.py makes in OpenVINO. Every shape is static, so that any exporter can follow."""
+        corners, scores = self.candidates(raw)
+        classes, (least, overlap, most) = int(scores.shape[-1]), self.selection
+        best, places = scores.flatten().topk(min(int(scores.shape[1]) * classes, _MOST_BEFORE_NMS))
+        labels, boxes = places % classes, corners[0, places // classes].clamp(0, 1)
+        kept = nms(boxes + 2 * labels[:, None], best, overlap)  # the shift keeps classes apart
+        best = torch.zeros_like(best).scatter(0, kept, best[kept]) * (best > least)
+        best, order = best.topk(min(most, int(best.shape[0])))
+        rows = torch.cat([boxes[order] * raw.new_tensor(size[::-1] * 2), best[:, None]], 1)
+        padding = most - int(best.shape[0])
+        return nn.functional.pad(rows, (0, 0, 0, padding))[None], nn.functional.pad(labels[order], (0, padding))[None]
 
     def loss(self, raw: Tensor, targets: Sequence[Objects], size: tuple[int, int]) -> Tensor:
         raise NotImplementedError

@@ -1,0 +1,1 @@
+"""A model in other formats, each reloaded and held to the budget."""

@@ -1,0 +1,183 @@
+"""How each format is written, and how its own runtime loads it."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import onnx
+import openvino as ov
+import torch
+
+from otx_opt.deploy.ir import IR_FILES, ONNX_FILE, Description, read_model, save_model
+from otx_opt.deploy.runtime import CompiledModel, OnnxModel
+from otx_opt.entities.hyperparameters import ExportOptions
+from otx_opt.errors import InputError, first_line
+from otx_opt.modifiers.quantization.onnx_qdq import quantize_onnx
+from otx_opt.modifiers.quantization.post_training import calibration_images, float_graph, quantize_graph
+from otx_opt.modifiers.quantization.settings import QuantizationSettings
+from otx_opt.network.export import convert
+from otx_opt.network.network import Network
+from otx_opt.network.quantizers import QUANTIZERS, without_quantizers
+from otx_opt.network.shipping import Shipped, to_onnx, to_program
+from otx_opt.problem import Outputs
+from otx_opt.search.job import Job
+
+Save = Callable[[Path, Description], None]
+Run = Callable[[np.ndarray], Outputs]
+
+
+@dataclass
+class Source:
+    network: Network
+    """In float."""
+    is_quantized: bool = False
+    int8: ov.Model | None = None
+    """Its finished INT8 graph, if there is one."""
+    settings: QuantizationSettings = field(default_factory=QuantizationSettings)
+
+    @classmethod
+    def of(cls, job: Job, network: Network, was_quantized: bool, settings: QuantizationSettings) -> Self:
+        """For a network that may hold quantizers."""
+        if not hasattr(network.module, QUANTIZERS):
+            return cls(network, was_quantized, None, settings)
+        plain = network.revised(network.revision, module=without_quantizers(network.torch_module))
+        return cls(plain, True, job.gate.finished(network.export(), network), settings)
+
+
+@dataclass
+class Format:
+    job: Job
+    source: Source
+    options: ExportOptions
+
+    file = ""
+    package = "torch"
+
+    def versions(self) -> Iterator[Save]:
+        """Ways to write it. A later one is tried only if the budget is missed."""
+        raise NotImplementedError
+
+    def load(self, folder: Path) -> Run:
+        raise NotImplementedError
+
+    @property
+    def runtime(self) -> str:
+        return f"{self.package} {version(self.package)}"
+
+    @property
+    def batch(self) -> int:
+        return self.options.batch if isinstance(self.options.batch, int) else 1
+
+    @property
+    def dynamic_axes(self) -> list[int]:
+        return [0] * (self.options.batch == "dynamic") + [2, 3] * self.options.dynamic_size
+
+    @property
+    def shape(self) -> list[int]:
+        """-1 is a side that may vary."""
+        sides = (self.batch, *self.source.network.preprocessing.input_shape[1:])
+        return [-1 if axis in self.dynamic_axes else side for axis, side in enumerate(sides)]
+
+
+class OpenVino(Format):
+    file, package = IR_FILES[0], "openvino"
+
+    def versions(self) -> Iterator[Save]:
+        job, network, settings = self.job, self.source.network, self.source.settings
+        is_plain = self.shape == list(network.preprocessing.input_shape)
+        if self.options.precision != "int8":
+            yield self._saving(job.gate.finished(network.export() if is_plain else self._graph(), network))
+        elif is_plain and self.source.int8 is not None:
+            yield self._saving(self.source.int8)
+        else:
+            graph = float_graph(job, network) if is_plain else self._graph()
+            finer = settings.model_copy(update={"asymmetric_activations": True, "channel_ranges": True})
+            for each in [settings] if settings == finer else [settings, finer]:
+                yield self._saving(job.gate.finished(quantize_graph(job, network, graph, each), network))
+
+    def load(self, folder: Path) -> Run:
+        return CompiledModel(read_model(folder / self.file)).outputs
+
+    def _graph(self) -> ov.Model:
+        """Any batch fits it, so that it can be calibrated one image at a time."""
+        network = self.source.network
+        return convert(network.torch_module.eval(), network.example_input(2), [-1, *self.shape[1:]])
+
+    def _saving(self, graph: ov.Model) -> Save:
+        if graph.input(0).partial_shape != ov.PartialShape(self.shape):
+            graph.reshape(self.shape)
+
+        def save(folder: Path, description: Description) -> None:
+            description.write(graph, self.job.problem.model_info(description))
+            save_model(graph, folder, fp16=self.options.precision == "fp16")
+
+        return save
+
+
+class Onnx(Format):
+    file, package = ONNX_FILE, "onnxruntime"
+
+    def versions(self) -> Iterator[Save]:
+        job, network, settings = self.job, self.source.network, self.source.settings
+        model = to_onnx(job.problem, network, self.batch, self.dynamic_axes)
+        if self.options.precision != "int8":
+            yield self._saving(model)
+            return
+        calibration = job.calibration(network, calibration_images(job, settings), lambda one: one.repeat(self.batch, 0))
+        for changes in ({}, {"overflow_fix": "enable"}, {"overflow_fix": "enable", "range_estimator": "minmax"}):
+            yield self._saving(quantize_onnx(model, network, calibration, settings.model_copy(update=changes)))
+
+    def load(self, folder: Path) -> Run:
+        return OnnxModel((folder / self.file).read_bytes()).outputs
+
+    def _saving(self, model: onnx.ModelProto) -> Save:
+        def save(folder: Path, description: Description) -> None:
+            onnx.helper.set_model_props(model, {"otx_opt": description.to_json()})
+            onnx.save(model, folder / self.file)
+
+        return save
+
+
+class TorchScript(Format):
+    file = "model.pt"
+
+    def versions(self) -> Iterator[Save]:
+        network = self.source.network
+        try:
+            with torch.no_grad():
+                example = network.example_input(2 if 0 in self.dynamic_axes else self.batch)
+                traced = torch.jit.trace(Shipped(self.job.problem, network), example, check_trace=False)
+        except Exception as error:
+            raise InputError(f"The model cannot be exported to TorchScript: {first_line(error)}") from error
+        yield lambda folder, _: traced.save(folder / self.file)
+
+    def load(self, folder: Path) -> Run:
+        return _running(torch.jit.load(folder / self.file))
+
+
+class TorchExport(Format):
+    file = "model.pt2"
+
+    def versions(self) -> Iterator[Save]:
+        program = to_program(self.job.problem, self.source.network, self.batch, self.dynamic_axes)
+        for node in program.graph.nodes:
+            node.meta.pop("stack_trace", None)  # with this machine's paths
+        yield lambda folder, _: torch.export.save(program, folder / self.file)
+
+    def load(self, folder: Path) -> Run:
+        return _running(torch.export.load(folder / self.file).module())
+
+
+def _running(module: Any) -> Run:
+    def run(batch: np.ndarray) -> Outputs:
+        with torch.no_grad():
+            outputs = module(torch.from_numpy(batch))
+        return [each.numpy() for each in (outputs if isinstance(outputs, tuple | list) else [outputs])]
+
+    return run
+
+
+FORMATS = {"openvino": OpenVino, "onnx": Onnx, "torchscript": TorchScript, "torch_export": TorchExport}

@@ -1,0 +1,1 @@
+"""Modifiers that act between two epochs of a timeline."""

@@ -1,0 +1,99 @@
+"""Finds the model that an export is made of: a job's result, or an entity."""
+
+import shutil
+from pathlib import Path
+
+from otx_opt.deploy.ir import ONNX_FILE, Description, entity_model
+from otx_opt.entities.model import ModelEntity, ModelPrecision
+from otx_opt.entities.report import Candidate, ExportRecord, Report
+from otx_opt.errors import BudgetNotMet, InputError
+from otx_opt.exports.exporting import make_export
+from otx_opt.exports.formats import Source
+from otx_opt.files import atomic_path
+from otx_opt.modifiers.quantization.settings import QuantizationSettings
+from otx_opt.network.simulation import apply_simulation
+from otx_opt.recipe.execution import run_stages
+from otx_opt.recipe.recipe import Recipe
+from otx_opt.search.job import Job
+from otx_opt.task.preparation import score_original
+
+
+def add_exports(job: Job, report: Report) -> None:
+    """An export that fails or misses the budget is left out, and costs the job nothing else."""
+    shutil.rmtree(job.outputs / "exports", ignore_errors=True)
+    if report.verdict != "accepted" or not job.options.job.exports:
+        return
+    source = _source_of(job, report.lineage())
+    for options in job.options.job.exports:
+        staging = job.workspace.folder / "export"
+        shutil.rmtree(staging, ignore_errors=True)
+        try:
+            record = make_export(job, source, options, staging)
+        except InputError as error:
+            job.control.note(f"The {options.format} export failed. {error}")
+            continue
+        if any(each.name == record.name for each in report.exports):
+            record.name += f"-{len(report.exports) + 1}"
+        report.exports.append(record)
+        if record.within_budget:
+            (job.outputs / "exports").mkdir(parents=True, exist_ok=True)
+            staging.replace(job.outputs / "exports" / record.name)
+        else:
+            job.control.note(f"{_miss(job, record)} It was left out.")
+    report.notes, report.seconds = job.control.notes, job.control.elapsed
+
+
+def export_alone(job: Job, recipe: Recipe, parent: ModelEntity | None, folder: Path) -> ExportRecord:
+    if parent and "SIMULATION" in (each.name for each in parent.optimization_methods):
+        raise InputError("This model is a simulation of other number formats, which no runtime has. Optimize it first.")
+    score_original(job, parent)
+    source, standings = _source_in(job, parent), job.gate.standings
+    if recipe.active_stages:
+        run_stages(recipe, job)
+        if (candidate := standings.best() or standings.nearest()) and not recipe.has_own_aim:
+            steps = [candidate]
+            while steps[0].parent:
+                steps.insert(0, standings[steps[0].parent])
+            source = _source_of(job, steps)
+        else:
+            source = Source.of(job, job.network, source.is_quantized, source.settings)
+    with atomic_path(folder) as staging:
+        if not (record := make_export(job, source, job.options.job.exports[0], staging)).within_budget:
+            raise BudgetNotMet(f"{_miss(job, record)} Nothing was written.")
+    return record
+
+
+def _source_in(job: Job, parent: ModelEntity | None) -> Source:
+    if not parent or ModelPrecision.INT8 not in parent.precision:
+        return Source(job.network)
+    graph, settings = entity_model(parent), _settings(parent.report.lineage() if parent.is_optimized() else [])
+    fits = ONNX_FILE not in parent.data_keys and Description.read(graph).preprocessing == job.network.preprocessing
+    return Source(job.network, True, graph if fits else None, settings)
+
+
+def _source_of(job: Job, lineage: list[Candidate]) -> Source:
+    chosen, graph = lineage[-1], job.gate.shipped(lineage[-1].name)
+    network = start = job.start
+    if start.module is not None:
+        clone = start.cloned(chosen.weights, preprocessing=Description.read(graph).preprocessing)
+        network = job.with_weights_of(chosen, clone)
+        network.simulation = job.network.simulation
+        apply_simulation(network.torch_module, network.simulation)
+    quantized = chosen.precision == "INT8"
+    return Source(
+        network, quantized, graph if quantized and job.gate.runtime == "openvino" else None, _settings(lineage)
+    )
+
+
+def _settings(lineage: list[Candidate]) -> QuantizationSettings:
+    """Those that the model was quantized with, float layers included."""
+    details = {key: value for step in lineage for key, value in step.details.items()}
+    settings = QuantizationSettings(**details.get("quantization", {}))
+    return settings.model_copy(update={"ignore": settings.ignore + details.get("float_layers", [])})
+
+
+def _miss(job: Job, record: ExportRecord) -> str:
+    return (
+        f"In {record.runtime}, the export {record.name} loses {record.drop:.2f} points against the original, and does "
+        f"not keep the budget of {job.gate.standings.goal.budget:g}."
+    )

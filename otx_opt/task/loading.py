@@ -1,0 +1,116 @@
+"""Builds a job's model, and brings the dataset's classes into its order."""
+
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from otx_opt.data.images import open_picture
+from otx_opt.entities.dataset import DatasetEntity
+from otx_opt.entities.environment import TaskEnvironment
+from otx_opt.entities.preprocessing import Preprocessing
+from otx_opt.errors import InputError
+from otx_opt.network.checkpoint import find_checkpoint, network_in
+from otx_opt.network.network import Network
+from otx_opt.network.storage import restore_network
+from otx_opt.problem import Problem
+from otx_opt.recipe.recipe import Recipe
+
+RECIPE_FILE = "recipe.yaml"
+_SIZING_IMAGES = 32
+_STRIDE = 32
+_WIDEST = 4
+
+
+@dataclass
+class Inputs:
+    network: Network
+    dataset: DatasetEntity
+    history: Recipe | None = None
+    """What the model has been through."""
+    has_new_head: bool = False
+
+
+def load_inputs(
+    problem: Problem,
+    environment: TaskEnvironment,
+    dataset: DatasetEntity,
+    *,
+    trains: bool = False,
+    may_train_head: bool = False,
+    quantizers: bool = False,
+) -> Inputs:
+    """A model that `trains` gets the data's classes. One that only `may_train_head` does if its own do not fit."""
+    template, parent = environment.model_template, environment.model
+    options = problem.options.parse(environment.hyper_parameters.task_options, "task_options.")
+    dataset = problem.configure(dataset, options)
+    own_model: Any = str(template.model) if isinstance(template.model, Path) else template.model
+
+    def fitted(network: Network, history: str | None = None, has_new_head: bool = False) -> Inputs:
+        matched = _fit(problem, environment, network, dataset, is_stored=history is not None)
+        return Inputs(network, matched, Recipe.load(history) if history else None, has_new_head)
+
+    if parent:
+        if parent.task != problem.name:
+            raise InputError(f"The entity is for the task '{parent.task}', not '{problem.name}'.")
+        if template.weights:
+            raise InputError("A model entity brings its own weights. Give either the entity or the weights.")
+        network = restore_network(parent, problem, own_model, quantizers=quantizers)
+        return fitted(network, parent.get_data(RECIPE_FILE).decode() + "\n")
+    checkpoint = find_checkpoint(Path(template.weights)) if template.weights else None
+    try:
+        if checkpoint:
+            network = network_in(checkpoint, problem, own_model, quantizers=quantizers)
+            return fitted(network, f"{checkpoint.get('history')}\n")  # with a line break, it is never a path
+        if not trains:
+            return fitted(problem.load_network(template))
+    except InputError:
+        if not (trains or may_train_head):
+            raise
+    classes = len((environment.label_schema or dataset.label_schema).labels)
+    return fitted(problem.load_network(template, new_head=classes), has_new_head=True)
+
+
+def _fit(
+    problem: Problem, environment: TaskEnvironment, network: Network, dataset: DatasetEntity, *, is_stored: bool
+) -> DatasetEntity:
+    overrides = environment.hyper_parameters.preprocessing
+    first = open_picture(dataset[0].media)
+    if isinstance(first, np.ndarray):
+        channels, height, width = first.shape
+        plain = Preprocessing(input_size=(height, width), mean=(0,) * channels, std=(1,) * channels, known=False)
+        network.preprocessing = network.preprocessing if is_stored else plain
+    elif not network.has_own_preprocessing and overrides.mean is None:
+        network.notes.append(
+            "The model has no config of its own, so ImageNet's preprocessing is assumed. "
+            "Set preprocessing.mean, std and input_size if it was trained otherwise."
+        )
+    if network.shorter_side and network.preprocessing.known and not overrides.input_size:
+        height, width = network.preprocessing.input_size = _typical_size(dataset, *network.shorter_side)
+        network.notes.append(
+            f"Images are stretched to {height}x{width}, which suits their typical shape. "
+            "Set preprocessing.input_size if the model will run at another size."
+        )
+    network.preprocessing = network.preprocessing.overridden(overrides)
+    if problem.needs_whole_image:
+        if overrides.resize == "crop" or overrides.crop_pct not in (None, 1):
+            raise InputError(f"The task '{problem.name}' needs whole images. Leave preprocessing's crop out.")
+        network.preprocessing = network.preprocessing.model_copy(update={"resize": "stretch", "crop_pct": 1.0})
+
+    dataset = problem.match_labels(
+        dataset, environment.label_schema or network.label_schema, problem.count_classes(network)
+    )
+    network.label_schema = replace(dataset.label_schema, domain=problem.domain)
+    return replace(dataset, label_schema=network.label_schema)
+
+
+def _typical_size(dataset: DatasetEntity, least: int, most: int) -> tuple[int, int]:
+    """The images' median shape, with its shorter side within these bounds, in multiples of a backbone's stride."""
+    some = dataset.items[:: math.ceil(len(dataset) / _SIZING_IMAGES)]
+    sizes = np.array([np.asarray(open_picture(item.media)).shape[:2] for item in some])
+    aspect = np.clip(np.median(sizes[:, 1] / sizes[:, 0]), 1 / _WIDEST, _WIDEST)
+    shorter = np.clip(np.median(sizes.min(1)), least, most)
+    height, width = (_STRIDE * max(round(shorter * max(1, side) / _STRIDE), 1) for side in (1 / aspect, aspect))
+    return height, width

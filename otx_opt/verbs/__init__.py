@@ -1,0 +1,1 @@
+"""The one-call interface. The CLI is a thin layer over these functions."""
