@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -11,15 +12,21 @@ import pytest
 import torch
 
 import otx_opt
-from otx_opt import ModelEntity, OptimizationMethod
+from otx_opt import ModelEntity, OptimizationMethod, Subset
 from otx_opt.data.images import open_picture
 from otx_opt.deploy.deployed import DeployedModel
 from otx_opt.deploy.ir import entity_model
 from otx_opt.network.storage import restore_network
 from otx_opt.plugins import TASKS
+from otx_opt.verbs.modes import RunResult
 
 _SEARCH = "recipe.stages.search.modifiers.pruning_search"
 _ANY_DROP = 100
+_SPARSE_RECIPE = """\
+- !EpochRangeModifier {start_epoch: 0, end_epoch: 1}
+- !GMPruningModifier
+  {params: __ALL_PRUNABLE__, init_sparsity: 0, final_sparsity: 0.2, start_epoch: 0, end_epoch: 1, update_frequency: -1}
+"""
 
 
 class TaskContract:
@@ -31,10 +38,12 @@ class TaskContract:
     """The spec of a model that learns the data in seconds, yet is heavy enough for INT8 to be faster."""
     options: ClassVar[dict[str, Any]] = {}
     epochs: ClassVar[int] = 5
+    other_layouts: ClassVar[dict[str, Callable[[Path], object]]] = {}
+    """For each of the task's `dataset_layouts` after the first, a function that writes a dataset in it."""
 
     @staticmethod
     def write_data(folder: Path) -> None:
-        """Writes a small dataset with a training and a validation split."""
+        """Writes a small dataset with a training and a validation split, in the task's first layout."""
         raise NotImplementedError
 
     @pytest.fixture(scope="class")
@@ -137,3 +146,38 @@ class TaskContract:
         again = self.optimize(entity, data, {})
         assert again.report.baseline.score == report.baseline.score
         assert set(again.optimization_methods) == {*entity.optimization_methods, OptimizationMethod.QUANTIZATION}
+
+    def test_each_declared_layout_is_read(self, tmp_path: Path) -> None:
+        task = TASKS.load(self.task)
+        for layout in task.dataset_layouts[1:]:
+            (folder := tmp_path / layout).mkdir()
+            self.other_layouts[layout](folder)
+            assert {item.subset for item in task.read_dataset(folder)} >= {Subset.TRAINING, Subset.VALIDATION}
+
+    def test_each_declared_format_scores_as_the_model_does(self, trained: ModelEntity, tmp_path: Path) -> None:
+        for name in TASKS.load(self.task).export_formats:
+            record = otx_opt.export(self.model, tmp_path / name, weights=trained, format=name)
+            assert record.drop == pytest.approx(0, abs=0.2), name
+
+    def test_declared_features_work_in_one_sparse_run(self, trained: ModelEntity, data: Path, tmp_path: Path) -> None:
+        features = TASKS.load(self.task).features
+        if not features:
+            pytest.skip("The task declares no features.")
+        model = {"name": self.model, "weights": str(trained.folder), "task": self.task}
+        params = {"model": model, "train_input": {"data_dir": str(data)}}
+        params |= {"recipe": _SPARSE_RECIPE} if "sparsification" in features else {}  # type: ignore[dict-item]
+        own = {key: value for key, value in self.options.items() if key.startswith("task_options")}
+
+        def run(mode: str, **config: object) -> RunResult:
+            runconfig = {"mode": mode, "model_dir": tmp_path} | config
+            return otx_opt.run(None, None, None, params | {"runconfig": runconfig}, options=own)
+
+        if "checkpoints" in features:
+            run("train", num_steps=1)
+        loggers = ["tensorboard"] * ("logging" in features)
+        result = run("train_and_eval", loggers=loggers, num_epochs=None if "recipe" in params else 1)
+        assert result.model is not None
+        assert (OptimizationMethod.SPARSITY in result.model.optimization_methods) == ("sparsification" in features)
+        assert len(list(tmp_path.glob("train_and_eval/*/events.*"))) == len(loggers)
+        if "checkpoints" in features:
+            assert run("eval").scores[0]["score"] == pytest.approx(otx_opt.evaluate(result.model, data)["score"])

@@ -14,6 +14,7 @@ from otx_opt import BudgetNotMet, InputError
 from otx_opt.deploy.ir import entity_model
 from otx_opt.testing import TaskContract
 from tests import shapes, tiny
+from tests import test_layouts as layouts
 
 LEARNING = {
     "learning_parameters.learning_rate": 3e-3,
@@ -34,9 +35,24 @@ def model_info(entity, key):
     return entity_model(entity).get_rt_info(["model_info", key]).astype(str)
 
 
+def write_lists(folder):
+    tiny.write_dataset(folder / "images", {"train": 2, "val": 1})
+    for split in ("train", "val"):
+        images = sorted(folder.glob(f"images/{split}/*/*"))
+        lines = [f"{path.relative_to(folder)} {tiny.CLASSES.index(path.parent.name)}" for path in images]
+        shapes.write(folder / f"{split}.txt", "\n".join(lines))
+
+
+def write_colour_masks(folder):
+    shapes.write_masks(folder, layouts.FEW, layouts.colored)
+    legend = zip(["background", *tiny.CLASSES], layouts.PALETTE, strict=True)
+    shapes.write(folder / "labelmap.txt", "\n".join("{}:{},{},{}::".format(name, *color) for name, color in legend))
+
+
 class TestClassification(TaskContract):
     task, model, options = "classification", tiny.SPEC, tiny.OPTIONS | LEARNING
     epochs = 3
+    other_layouts: ClassVar = {"lists": write_lists, "CSV": shapes.write_tags}
 
     @staticmethod
     def write_data(folder):
@@ -48,6 +64,7 @@ class TestMultiLabel(TaskContract):
     options: ClassVar = tiny.OPTIONS | LEARNING | {"preprocessing.resize": "stretch", "preprocessing.crop_pct": 1}
     epochs = 8
     write_data = staticmethod(shapes.write_tags)
+    other_layouts = TestClassification.other_layouts
 
     def test_an_image_gets_all_of_its_classes(self, quantized, data):
         assert (quantized.report.metric, model_info(quantized, "multilabel")) == ("mAP", "True")
@@ -61,6 +78,7 @@ class TestDetection(TaskContract):
     task, model, options = "detection", "python:tests.shapes:detector", LEARNING
     epochs = 12
     write_data = staticmethod(shapes.write_coco)
+    other_layouts: ClassVar = {"Pascal VOC": layouts.voc, "YOLO": layouts.yolo, "CSV": layouts.box_table}
 
     def test_decoding_stays_in_float_and_the_threshold_is_stored(self, quantized):
         graph = entity_model(quantized)
@@ -103,6 +121,10 @@ class TestSegmentation(TaskContract):
     task, model, options = "segmentation", "python:tests.shapes:segmenter", LEARNING
     epochs = 6
     write_data = staticmethod(shapes.write_masks)
+    other_layouts: ClassVar = {
+        "palette masks": lambda folder: shapes.write_masks(folder, layouts.FEW, layouts.with_palette),
+        "colour masks": write_colour_masks,
+    }
 
     def test_predict_gives_a_mask_of_the_images_size(self, quantized, data, tmp_path):
         image, mask, _ = first_scene_with_two(data, "images/val")

@@ -86,7 +86,7 @@ def test_a_recipe_is_applied_at_once_and_a_hub_folder_starts_a_job(dense, data, 
 
 def test_an_export_past_the_budget_is_not_written(dense, tmp_path):
     with pytest.raises(BudgetNotMet, match="does not keep the budget of 5"):
-        export(dense, tmp_path / "out", recipe=SPARSIFY.replace("SHARE", "1").replace("re:1", "re:[0-3]"))
+        export(dense, tmp_path / "out", recipe=SPARSIFY.replace("SHARE", "1").replace("re:1", "re:"))
     assert not list(tmp_path.iterdir())
 
 

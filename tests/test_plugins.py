@@ -1,4 +1,4 @@
-"""The example plugin, installed beside a broken one."""
+"""The example plugins, installed beside a broken one."""
 
 import shutil
 import subprocess
@@ -16,9 +16,9 @@ EXAMPLE = tiny.ROOT / "examples/regression_plugin"
 def installed(tmp_path_factory):
     """Into a folder that only child processes see."""
     folder = tmp_path_factory.mktemp("plugins")
-    source = shutil.copytree(EXAMPLE, folder / "source")
+    sources = [shutil.copytree(each, folder / each.name) for each in (tiny.ROOT / "examples").glob("*_plugin")]
     pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--no-index"]
-    subprocess.run([*pip, "--target", folder / "site", source], check=True, capture_output=True)
+    subprocess.run([*pip, "--target", folder / "site", *sources], check=True, capture_output=True)
     (folder / "site/broken.py").write_text("import a_library_that_is_missing")
     (info := folder / "site/broken-1.dist-info").mkdir()
     (info / "METADATA").write_text("Name: broken\nVersion: 1\n")
@@ -69,3 +69,9 @@ safetensors.torch.save_file(otx_opt.load_module(trained).state_dict(), data.with
         report = server.client.wait(job.id).report
     assert (report.verdict, report.metric, report.higher_is_better) == ("accepted", "MAE", False)
     assert report.drop == pytest.approx(report.optimized.score - report.baseline.score)
+
+
+def test_a_plugins_pass_replaces_a_layer_by_truth_tables():
+    command = [sys.executable, "-m", "pytest", "-q", tiny.ROOT / "examples/logicnets_plugin"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout

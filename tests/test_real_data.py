@@ -1,5 +1,6 @@
 """Short runs on real models and images. They download from PyPI and the Hugging Face hub."""
 
+import json
 import os
 import subprocess
 from collections import Counter
@@ -13,6 +14,7 @@ import torch
 
 import otx_opt
 from benchmarks import agreement
+from benchmarks.harness import write_list
 from otx_opt.plugins import TASKS
 from otx_opt_tasks.classification import ClassificationTask
 from otx_opt_tasks.detection import DetectionTask
@@ -169,3 +171,56 @@ def test_roboflows_three_exports_hold_the_same_boxes():
         return {(item.subset, item.media.name): np.round(item.target, 6)[:, :5].tolist() for item in dataset}
 
     assert boxes("coco") == boxes("voc") == boxes("yolo")
+
+
+PEERS = DATA / "peer-configs"
+REFUSED = {
+    "e2e_recipe.yaml": "untagged dialect",
+    "mobilenet-pruned_quant.md": "undefined alias 'pruning_recovery_end_lr'",
+    "staged_with_variables.yaml": r"GMPruningModifier\.params is required",
+}
+
+
+def test_every_peer_file_loads_or_is_refused_with_its_cause():
+    files = [
+        *PEERS.glob("sparseml/*.yaml"),
+        *PEERS.glob("sparseml/*_*.md"),
+        *PEERS.glob("*/*.json"),
+        *PEERS.glob("*/*.toml"),
+    ]
+    assert len(files) == 27
+    for file in files:
+        if file.name in REFUSED:
+            with pytest.raises(otx_opt.InputError, match=REFUSED[file.name]):
+                otx_opt.Recipe.load(file)
+            continue
+        parts = json.loads(file.read_text())["order_of_parts"] if file.suffix == ".json" else [None]
+        for part in parts:
+            recipe = otx_opt.Recipe.load(file, None, otx_opt.Hyperparameters.parse({"job": {"preset": part}}))
+            assert otx_opt.Recipe.load(recipe.to_yaml()) == recipe
+
+
+@pytest.mark.parametrize("file", sorted(PEERS.glob("mase/*.toml")), ids=lambda file: file.stem)
+def test_mases_files_run_on_the_flowers(file, tmp_path):
+    for split, every in (("train", 40), ("val", 16)):
+        items = ClassificationTask.read_dataset(DATA / "flowers").get_subset(otx_opt.subset_named(split)).items
+        write_list(tmp_path / f"{split}.txt", items[::every])
+    job = {"weights": DATA / "flowers-resnet18.safetensors", "options": {"preprocessing.input_size": 128}}
+    if file.stem == "toy_integer_by_name":
+        with pytest.raises(otx_opt.InputError, match="Unknown node 'seq_blocks_0'"):
+            otx_opt.transform("timm:resnet18.a1_in1k", tmp_path, file, **job)
+        return
+    report = otx_opt.transform("timm:resnet18.a1_in1k", tmp_path, file, **job).report
+    print(f"{report.baseline.score:.1f} to {report.optimized.score:.1f}")
+    assert (report.speedup is None) == (file.stem != "stat")
+    assert (report.lineage()[-1].distance > 1e-3) == (file.stem != "stat")
+
+
+def test_weights_come_from_the_hub(tmp_path):
+    items = ClassificationTask.read_dataset(DATA / "imagenet-1k").items
+    write_list(tmp_path / "train.txt", items[1::100])
+    write_list(tmp_path / "val.txt", items[::50])
+    record = otx_opt.export(
+        "torchvision:resnet18", tmp_path / "out", tmp_path, weights="hf:timm/resnet18.a1_in1k", format="onnx"
+    )
+    assert record.score > 50

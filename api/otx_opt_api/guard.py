@@ -3,6 +3,7 @@
 import os
 import secrets
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from filelock import FileLock
@@ -15,7 +16,7 @@ from otx_opt.files import atomic_path
 from otx_opt_api.problems import problem_response
 from otx_opt_api.settings import Limits
 
-PAGE_ASSETS = "/static"
+DOCS_ASSETS, WEB_PAGE = "/static", "/page"
 _OPEN_PATHS = ("/", "/healthz", "/docs", "/openapi.json")
 _UPLOAD_PATHS = ("/v1/datasets", "/v1/weights")
 
@@ -37,20 +38,22 @@ def operators_token(data_dir: Path) -> str:
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, token: str, limits: Limits) -> None:
-        self._app, self._token, self._limits = app, token.encode(), limits
+    def __init__(self, app: ASGIApp, tokens: Sequence[str], limits: Limits) -> None:
+        self._app, self._tokens, self._limits = app, [token.encode() for token in tokens], limits
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         path, headers = scope["path"], Headers(scope=scope)
         scheme, _, given = headers.get("authorization", "").partition(" ")
-        known = scheme.lower() == "bearer" and secrets.compare_digest(given.strip().encode("latin-1"), self._token)
-        if not (known or path in _OPEN_PATHS or path.startswith(f"{PAGE_ASSETS}/")):
+        offered = given.strip().encode("latin-1")
+        known = scheme.lower() == "bearer" and any(secrets.compare_digest(offered, token) for token in self._tokens)
+        if not (known or path in _OPEN_PATHS or path.startswith((f"{DOCS_ASSETS}/", f"{WEB_PAGE}/"))):
             advice = "The token is missing or wrong. Send the header 'Authorization: Bearer TOKEN'."
             return await problem_response(401, advice, headers={"WWW-Authenticate": "Bearer"})(scope, receive, send)
 
-        name = "upload_bytes" if path in _UPLOAD_PATHS else "json_bytes"
+        name = "image_bytes" if path.endswith("/predictions") else "json_bytes"
+        name = "upload_bytes" if path in _UPLOAD_PATHS else name
         room = getattr(self._limits, name)
         too_large = f"The request is larger than the limit of {room:,} bytes ({name})."
         if int(headers.get("content-length", 0)) > room:

@@ -128,6 +128,17 @@ class Artifact(Answer):
     size_bytes: int
 
 
+class Prediction(Answer):
+    caption: str
+    picture: str | None
+    """A `data:` address of a small copy, with any boxes or mask drawn in."""
+
+
+class Predictions(Answer):
+    original: Prediction
+    optimized: Prediction
+
+
 class Task(Answer):
     name: str
     description: str

@@ -1,6 +1,7 @@
 """Runs the API, a worker, or both."""
 
 import logging
+import secrets
 import signal
 import socket
 import sys
@@ -31,13 +32,16 @@ def serve(settings: Settings, host: str, port: int, worker_labels: Sequence[str]
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     service = Service(settings)
     tempfile.tempdir = str(settings.incoming)  # uploads are spooled there, since /tmp may be memory
-    app = create_app(service, operators_token(settings.data_dir))
+    # The link may end up in a log, so it has a key of its own, which ends with this process.
+    key = secrets.token_urlsafe(32)
+    app = create_app(service, [operators_token(settings.data_dir), key])
     service.catalog.prepare_in_background()
     config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=2)
     worker = nullcontext() if worker_labels is None else Worker(settings, service.engine, service.jobs, worker_labels)
     with suppress(KeyboardInterrupt), worker:
-        address = f"[{host}]" if ":" in host else host
-        print(f"Serving on http://{address}:{listener.getsockname()[1]}, with its manual at /docs.", file=sys.stderr)
+        address = {"0.0.0.0": "127.0.0.1", "::": "[::1]"}.get(host, f"[{host}]" if ":" in host else host)
+        url = f"http://{address}:{listener.getsockname()[1]}"
+        print(f"Serving on {url}, with the API's manual at /docs.\nOpen {url}/#key={key}", file=sys.stderr)
         uvicorn.Server(config).run([listener])
 
 

@@ -13,6 +13,7 @@ class Limits(Options):
     unpacked_bytes: PositiveInt = 50 * 10**9
     archive_files: PositiveInt = 2_000_000
     image_pixels: PositiveInt = 150 * 10**6
+    image_bytes: PositiveInt = 50 * 10**6
     json_bytes: PositiveInt = 4 * 10**6
     queued_jobs: PositiveInt = 1000
 
@@ -45,6 +46,9 @@ class Settings:
 
     def log_file(self, job_id: str) -> Path:
         return self.job_folder(job_id) / "log.txt"
+
+    def standings_file(self, job_id: str) -> Path:
+        return self.job_folder(job_id) / "standings.json"
 
     def job_lock(self, job_id: str) -> Path:
         return self.job_folder(job_id) / "running.lock"

@@ -1,11 +1,8 @@
 """Stored datasets and weights."""
 
-import json
-import logging
 import os
 import re
 import shutil
-import subprocess
 import time
 import uuid
 from typing import IO, Any
@@ -15,11 +12,10 @@ from starlette.exceptions import HTTPException
 
 from otx_opt_api.database import alone, keep_reserve, now, page, uploads
 from otx_opt_api.jobs import refuse_if_needed
-from otx_opt_api.processes import child_command, child_environment
+from otx_opt_api.processes import read_in_child
 from otx_opt_api.schemas import ID_PATTERN
 from otx_opt_api.settings import Settings
 
-logger = logging.getLogger("otx_opt_api")
 _ABANDONED_SECONDS = 24 * 3600
 
 
@@ -36,7 +32,8 @@ class Uploads:
         upload_id, size = uuid.uuid4().hex, file.seek(0, os.SEEK_END)
         staging, folder = self._settings.incoming / upload_id, self._settings.upload_folder(upload_id)
         try:
-            found = self._inspect(file, [kind, task, str(staging), self._settings.limits.model_dump_json()])
+            arguments = [kind, task, str(staging), self._settings.limits.model_dump_json()]
+            found = read_in_child("otx_opt_api.intake.inspection", file, arguments)
             path = (folder / found.pop("path")).relative_to(self._settings.data_dir)
             description = {"id": upload_id, "name": name, "size_bytes": size, "created_at": now(), **found}
             with self._engine.begin() as connection:
@@ -71,16 +68,3 @@ class Uploads:
             connection.execute(uploads.delete().filter_by(id=upload_id))
         shutil.rmtree(self._settings.upload_folder(upload_id), ignore_errors=True)
         keep_reserve(self._settings)
-
-    def _inspect(self, file: IO[bytes], arguments: list[str]) -> dict[str, Any]:
-        """In a process of its own, since it needs torch or OpenVINO, and a bad file may crash those."""
-        file.flush()
-        command = child_command("otx_opt_api.intake.inspection", *arguments)
-        done = subprocess.run(command, stdin=file, capture_output=True, env=child_environment(), check=False)
-        if done.returncode:
-            logger.error("Reading an upload ended with status %d: %s", done.returncode, done.stderr[-2000:])
-            raise HTTPException(422, "Reading this file crashed. It is damaged, or too large for the server's memory.")
-        found = json.loads(done.stdout.splitlines()[-1])
-        if "refusal" in found:
-            raise HTTPException(found["status"], found["refusal"])
-        return found

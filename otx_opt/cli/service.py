@@ -31,7 +31,7 @@ def serve(
     ] = None,
     limit: Annotated[list[str] | None, Option(metavar="NAME=NUMBER", help="Such as queued_jobs=50.")] = None,
 ) -> None:
-    """Serve the REST API, with one worker."""
+    """Serve the web page and the REST API, with one worker."""
     from otx_opt_api import server
 
     settings = _settings(data_dir, database_url, allow_folder or [], limit or [])

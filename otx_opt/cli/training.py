@@ -116,6 +116,7 @@ def _read_params(file: Path | None, model_flag: str | None) -> dict[str, Any]:
 
 def _run_and_show(params: dict[str, Any], out: Path | None, options: dict[str, Any], display: dict[str, Any]) -> None:
     from rich.console import Console
+    from rich.markup import escape
     from rich.table import Table
     from rich.text import Text
 
@@ -124,7 +125,7 @@ def _run_and_show(params: dict[str, Any], out: Path | None, options: dict[str, A
     with showing_progress(**display) as parameters:
         result = otx_opt.run(None, None, None, params, out=out, options=options, parameters=parameters)
     if result.scores:
-        table = Table("Step", Text(result.metric), "Checkpoint")
+        table = Table("Step", escape(result.metric), "Checkpoint")
         for each in result.scores:
             table.add_row(str(each["step"] or ""), f"{each['score']:.2f}", Text(each.get("checkpoint") or ""))
         Console().print(table)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from otx_opt.entities.hyperparameters import Hyperparameters
 from otx_opt.entities.labels import LabelEntity, LabelSchemaEntity
 from otx_opt.entities.model import ModelConfiguration, ModelEntity
+from otx_opt.entities.report import StandingsSoFar
 from otx_opt.entities.run_config import RunConfig
 
 if TYPE_CHECKING:
@@ -38,6 +39,8 @@ class OptimizationParameters:
     """Called once the output model is filled."""
     update_step: Callable[[str, int, int], None] = _ignore
     """Called with the current step's name, how much of it is done, and its total (0 if unknown)."""
+    update_standings: Callable[[StandingsSoFar], None] = _ignore
+    """Called once the original is scored, and after each candidate."""
     started_at: float | None = None
     """A `time.monotonic()` value to count the time limit from, if the job began before this call."""
     run_config: RunConfig = field(default_factory=RunConfig)

@@ -18,6 +18,7 @@ from otx_opt.files import atomic_path, check_new_folder, parse_yaml, read_text
 
 FORMAT_VERSION = 1
 MANIFEST = "model.json"
+BASELINE_FOLDER = "baseline/"
 
 
 class ModelFormat(IntEnum):

@@ -111,6 +111,16 @@ class DataSummary(BaseModel):
     classes_without_images: int
 
 
+class StandingsSoFar(BaseModel):
+    """A running job's figures, under the names that its report will give them."""
+
+    metric: str
+    higher_is_better: bool
+    budget: float
+    baseline: Figures
+    candidates: list[Candidate]
+
+
 class Report(BaseModel):
     format_version: Literal[1] = 1
     verdict: Literal["accepted", "not_met"]

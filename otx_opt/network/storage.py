@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from otx_opt.deploy.ir import Description, entity_model, unfinished
-from otx_opt.entities.model import ModelEntity
+from otx_opt.entities.model import BASELINE_FOLDER, ModelEntity
 from otx_opt.errors import InputError
 from otx_opt.network.edits import Edits
 from otx_opt.network.network import Network
@@ -15,8 +15,6 @@ from otx_opt.network.quantizers import QUANTIZERS, quantizer_config, with_quanti
 from otx_opt.network.simulation import apply_simulation, keep_rounded_weights
 from otx_opt.network.weights import load_weights
 from otx_opt.problem import Problem
-
-BASELINE_FOLDER = "baseline/"
 
 
 def network_state(network: Network) -> dict[str, Any]:

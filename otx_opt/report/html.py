@@ -7,6 +7,7 @@ import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from otx_opt.entities.report import Report
+from otx_opt.report.pictures import Shown
 
 _TEMPLATES = Environment(
     loader=PackageLoader("otx_opt.report", "."),
@@ -34,13 +35,6 @@ class Axis:
         rough = (self.high - self.low) / 6
         step = min(step for step in 10 ** np.floor(np.log10(rough)) * np.array([1, 2, 5, 10]) if step >= rough)
         return [round(float(tick), 6) for tick in np.arange(np.ceil(self.low / step) * step, self.high, step)]
-
-
-@dataclass
-class Shown:
-    caption: str
-    picture: str | None
-    """As a `data:` address."""
 
 
 @dataclass

@@ -23,6 +23,7 @@ class Control:
         self, parameters: OptimizationParameters, time_limit: float | None, cancelled: threading.Event
     ) -> None:
         self._parameters = parameters
+        self.update_standings = parameters.update_standings
         self._cancelled = cancelled
         self._started = parameters.started_at or time.monotonic()
         self._progress = -1.0

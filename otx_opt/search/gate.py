@@ -20,7 +20,7 @@ from otx_opt.entities.dataset import DatasetItemEntity
 from otx_opt.entities.hyperparameters import Hyperparameters
 from otx_opt.entities.labels import LabelSchemaEntity
 from otx_opt.entities.preprocessing import Preprocessing
-from otx_opt.entities.report import Candidate, ChangedImage, Figures, Inspection, Interval
+from otx_opt.entities.report import Candidate, ChangedImage, Figures, Inspection, Interval, StandingsSoFar
 from otx_opt.files import atomic_path
 from otx_opt.metric import Deviation
 from otx_opt.network.network import Network
@@ -111,6 +111,7 @@ class Gate:
             size_bytes=self._size(folder),
         )
         self.has_baseline = True
+        self._publish()
 
     def judge(self, name: str, propose: Callable[[], Proposal]) -> Candidate:
         """Scores and times a candidate. One that an earlier run of this job judged is not built again."""
@@ -124,6 +125,7 @@ class Gate:
             self.judging_seconds = time.monotonic() - started
             self._workspace.write("judging-seconds", self.judging_seconds)
             self.standings.add(candidate)
+            self._publish()
             self._workspace.write("elapsed", self._control.elapsed)
             logger.info(
                 "%s: %.2fx, drop %.2f measured and %.2f expected",
@@ -170,6 +172,16 @@ class Gate:
         items = self._validation if items is None else items
         inputs = self._control.track(step, self._loader.inputs(items, description.preprocessing), len(items))
         return self._problem.summarize(map(run, inputs), [item.target for item in items], description)
+
+    def _publish(self) -> None:
+        so_far = StandingsSoFar(
+            metric=self.scoring.metric.name,
+            higher_is_better=self.scoring.metric.higher_is_better,
+            budget=self.standings.goal.budget,
+            baseline=self.baseline,
+            candidates=list(self.standings),
+        )
+        self._control.update_standings(so_far)
 
     def _measure(self, name: str, proposal: Proposal, folder: Path) -> Candidate:
         network, graph, onnx = proposal.network, proposal.graph, None

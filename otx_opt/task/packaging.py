@@ -16,6 +16,7 @@ from otx_opt.entities.environment import TaskEnvironment
 from otx_opt.entities.hyperparameters import Hyperparameters
 from otx_opt.entities.labels import LabelSchemaEntity
 from otx_opt.entities.model import (
+    BASELINE_FOLDER,
     ModelConfiguration,
     ModelEntity,
     ModelFormat,
@@ -26,7 +27,7 @@ from otx_opt.entities.model import (
 from otx_opt.entities.report import Report
 from otx_opt.files import atomic_path
 from otx_opt.network.quantizers import QUANTIZERS
-from otx_opt.network.storage import BASELINE_FOLDER, network_state
+from otx_opt.network.storage import network_state
 from otx_opt.recipe.recipe import Recipe
 from otx_opt.report.html import Comparison, render_html
 from otx_opt.search.gate import BASELINE

@@ -9,12 +9,11 @@ import torch
 from otx_opt.deploy.ir import model_files
 from otx_opt.entities.hyperparameters import Hyperparameters
 from otx_opt.entities.labels import LabelSchemaEntity
-from otx_opt.entities.model import MANIFEST, ModelConfiguration, ModelEntity, ModelOptimizationType
+from otx_opt.entities.model import BASELINE_FOLDER, MANIFEST, ModelConfiguration, ModelEntity, ModelOptimizationType
 from otx_opt.entities.report import Inspection, Report, figures_of
 from otx_opt.entities.schema import merged
 from otx_opt.errors import BudgetNotMet, InputError, unknown_name
 from otx_opt.files import parse_yaml
-from otx_opt.network.storage import BASELINE_FOLDER
 from otx_opt.search.conclusion import accepted_reason
 from otx_opt.search.standings import UNFINISHED, Goal
 from otx_opt.task.loading import RECIPE_FILE

@@ -17,12 +17,11 @@ from otx_opt.deploy.ir import IR_FILES, ONNX_FILE, Description, entity_model
 from otx_opt.deploy.runtime import CompiledModel, describe_machine
 from otx_opt.entities.dataset import DatasetEntity
 from otx_opt.entities.environment import OptimizationParameters, TaskEnvironment
-from otx_opt.entities.model import ModelEntity
+from otx_opt.entities.model import BASELINE_FOLDER, ModelEntity
 from otx_opt.errors import InputError, JobFailed
 from otx_opt.exports.exporting import check_export_options
 from otx_opt.network.network import Network
 from otx_opt.network.quantizers import QUANTIZERS
-from otx_opt.network.storage import BASELINE_FOLDER
 from otx_opt.problem import Problem
 from otx_opt.recipe.composition import continued
 from otx_opt.recipe.execution import check_recipe

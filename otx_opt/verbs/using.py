@@ -88,11 +88,9 @@ def load_module(
 
 def _deploy(entity: ModelEntity) -> tuple[type[BaseTask], DeployedModel]:
     from otx_opt.deploy.deployed import DeployedModel
-    from otx_opt.deploy.ir import ONNX_FILE, entity_model
 
     task = TASKS.load(entity.task)
-    onnx = entity.get_data(ONNX_FILE) if ONNX_FILE in entity.data_keys else None
-    return task, DeployedModel(entity_model(entity), task, onnx)
+    return task, DeployedModel.of(entity, task)
 
 
 def _choose_subset(dataset: DatasetEntity, split: str | None) -> Subset:

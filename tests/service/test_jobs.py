@@ -13,6 +13,8 @@ import pytest
 import otx_opt
 from tests import tiny
 from tests.service.harness import MODEL, OPTIONS, TOKEN, files_of, zipped
+from tests.test_passes import EVERYTHING
+from tests.test_recipes import TAGGED
 
 
 @pytest.fixture(scope="module")
@@ -50,6 +52,8 @@ def test_events_tell_the_whole_story_and_resume(server, finished):
 def test_the_server_never_loads_torch(server, finished):
     server.http.get("/v1/presets").raise_for_status()
     server.http.get("/v1/tasks").raise_for_status()
+    for recipe in (TAGGED, "[passes.misspelt]", EVERYTHING):
+        assert server.http.post("/v1/jobs", json={"dataset": "none", "recipe": recipe}).status_code == 422
     libraries = " ".join(each.path for each in psutil.Process(server.process.pid).memory_maps())
     assert "pydantic_core" in libraries and "libtorch" not in libraries
 
@@ -67,6 +71,21 @@ def test_a_job_starts_from_an_earlier_one_and_may_miss_its_budget(server, finish
     assert "candidates/int8/openvino.xml" in names and "openvino.xml" not in names
     server.client.delete(job.id)
     assert not (server.folder / "jobs" / job.id).exists()
+
+
+def test_a_recipes_text_runs_and_its_passes_stay_in_the_jobs_folder(server, finished):
+    fields = {"model": finished.id, "dataset": finished.request["dataset"], "hyperparameters": OPTIONS}
+    for recipe in (
+        '[passes.load_mase_graph]\nload_dir = "../other"',
+        '[passes.report_graph]\nfile_name = "/x"',
+        __file__,
+    ):
+        refusal = server.http.post("/v1/jobs", json=fields | {"recipe": recipe})
+        assert (refusal.status_code, refusal.json()["errors"][0]["field"]) == (422, "recipe")
+    job = server.client.submit(**fields, recipe="[passes.conv_bn_fusion]\n[passes.report_graph]")
+    assert server.client.wait(job.id).state == "succeeded"
+    assert "passes/report_graph.txt" in {each.name for each in server.client.artifacts(job.id)}
+    server.client.delete(job.id)
 
 
 def test_submit_gives_what_optimize_gives(server, data, ir, tmp_path):

@@ -16,6 +16,8 @@ from typing import Any, TextIO
 from filelock import FileLock
 
 import otx_opt
+from otx_opt.entities.report import StandingsSoFar
+from otx_opt.files import atomic_path
 from otx_opt.plugins import TASKS
 from otx_opt.verbs.making import work_folder
 from otx_opt_api.engine.order import Order, Outcome, Update
@@ -78,6 +80,11 @@ def _optimize(order: Order, settings: Settings, job_id: str, reporter: _Reporter
     model = order.model_spec or root / str(order.model_path)
     if isinstance(model, Path) and model.suffix.lower() in EXPORTED_SUFFIXES:
         check_self_contained(model)
+
+    def save_standings(standings: StandingsSoFar) -> None:
+        with atomic_path(settings.standings_file(job_id)) as staging:
+            staging.write_bytes(standings.model_dump_json().encode())
+
     otx_opt.optimize(
         model,
         dataset,
@@ -91,6 +98,7 @@ def _optimize(order: Order, settings: Settings, job_id: str, reporter: _Reporter
             update_progress=reporter.update_progress,
             update_step=reporter.update_step,
             started_at=started,
+            update_standings=save_standings,
             confined=True,
         ),
     )

@@ -12,6 +12,7 @@ from fastapi.sse import EventSourceResponse, ServerSentEvent
 from pydantic import SkipValidation
 from sqlalchemy.exc import OperationalError
 
+from otx_opt.entities.report import StandingsSoFar
 from otx_opt_api.intake.submission import order_for
 from otx_opt_api.problems import documented
 from otx_opt_api.routes.paging import DEFAULT_LIMIT, Cursor, Limit
@@ -81,6 +82,13 @@ def delete_job(service: TheService, job_id: str) -> None:
 def get_log(service: TheService, job: TheJob) -> PlainTextResponse:
     file = service.settings.log_file(job.id)
     return PlainTextResponse(file.read_bytes() if file.exists() else b"")
+
+
+@router.get("/{job_id}/standings", responses=documented(404))
+def get_standings(service: TheService, job: TheJob) -> StandingsSoFar | None:
+    """The candidates that are judged so far. Null until the original is scored."""
+    file = service.settings.standings_file(job.id)
+    return StandingsSoFar.model_validate_json(file.read_bytes()) if file.exists() else None
 
 
 @router.get("/{job_id}/events", response_class=EventSourceResponse, responses=documented(404))

@@ -2,16 +2,18 @@
 
 from typing import Any
 
-from fastapi import APIRouter
+from fastapi import APIRouter, HTTPException
 from pydantic import Field, create_model
 
 from otx_opt.entities.hyperparameters import Hyperparameters
 from otx_opt.entities.schema import Options
-from otx_opt.errors import InputError
+from otx_opt.errors import InputError, unknown_name
 from otx_opt.plugins import TASKS, task_descriptions
 from otx_opt.recipe.presets import preset_names, read_preset
 from otx_opt.recipe.recipe import Recipe, StageOptions
+from otx_opt_api.problems import documented
 from otx_opt_api.schemas import Preset, Task
+from otx_opt_api.service import TheService
 
 router = APIRouter(tags=["options"])
 
@@ -20,6 +22,14 @@ router = APIRouter(tags=["options"])
 def list_tasks() -> list[Task]:
     descriptions = task_descriptions()
     return [Task(name=name, description=text, options_schema=_task_schema(name)) for name, text in descriptions.items()]
+
+
+@router.get("/tasks/{task}/models", responses=documented(404))
+def list_models(service: TheService, task: str) -> list[str]:
+    """The library models that a job of this task may name. `hf:` models are not listed."""
+    if task not in TASKS.names():
+        raise HTTPException(404, unknown_name("task", task[:80], TASKS.names()))
+    return service.catalog.models(task)
 
 
 @router.get("/presets")

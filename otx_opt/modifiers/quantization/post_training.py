@@ -69,7 +69,7 @@ def nncf_arguments(
         "model_type": nncf.ModelType.TRANSFORMER if transformer else None,
         "fast_bias_correction": settings.bias_correction != "accurate",
         "advanced_parameters": nncf.AdvancedQuantizationParameters(
-            overflow_fix=nncf.OverflowFix(settings.overflow_fix),
+            overflow_fix=nncf.OverflowFix("disable" if settings.asymmetric_weights else settings.overflow_fix),
             disable_bias_correction=settings.bias_correction == "none",
             activations_range_estimator_params=estimator,
             weights_quantization_params=weights,

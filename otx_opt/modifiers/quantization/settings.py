@@ -23,6 +23,7 @@ class QuantizationSettings(Scope):
     asymmetric_activations: bool = False
     """Always so for transformers."""
     asymmetric_weights: bool = False
+    """NNCF has no `overflow_fix` for these."""
     channel_weights: bool = True
     """One range per filter."""
     channel_ranges: bool = False
