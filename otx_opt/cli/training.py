@@ -105,7 +105,8 @@ def _read_params(file: Path | None, model_flag: str | None) -> dict[str, Any]:
     if file is None:
         return {}
     params = merged({}, read_yaml(file))
-    for section, keys in [(params, ("recipe",)), *((params.get(name), keys) for name, keys in _PATHS.items())]:
+    sections: list[Any] = [(params, ("recipe",)), *((params.get(name), keys) for name, keys in _PATHS.items())]
+    for section, keys in sections:
         for key in keys if isinstance(section, dict) else ():
             if isinstance(section.get(key), str) and "\n" not in section[key]:
                 section[key] = str(beside(file, section[key]))

@@ -4,6 +4,7 @@ import os
 import platform
 from collections.abc import Iterable
 from importlib.metadata import version
+from typing import TypeAlias
 
 import numpy as np
 import openvino as ov
@@ -67,7 +68,7 @@ class OnnxModel:
         return tuple(self.session.run(None, {self.session.get_inputs()[0].name: batch}))
 
 
-Runnable = ov.Model | bytes
+Runnable: TypeAlias = ov.Model | bytes
 
 
 def load_runnable(model: Runnable) -> CompiledModel | OnnxModel:

@@ -33,12 +33,12 @@ class Options(BaseModel):
             raise InputError("\n".join(cls._explain(problem, prefix) for problem in error.errors())) from error
 
     @classmethod
-    def problems(cls, values: object) -> list[tuple[str, str]]:
+    def problems(cls, values: object, prefix: str = "") -> list[tuple[str, str]]:
         """What `parse` would complain of, by dotted key."""
         try:
             cls.model_validate(values)
         except ValidationError as error:
-            return [(".".join(map(str, problem["loc"])), cls._explain(problem, "")) for problem in error.errors()]
+            return [(".".join(map(str, problem["loc"])), cls._explain(problem, prefix)) for problem in error.errors()]
         return []
 
     @classmethod

@@ -27,7 +27,7 @@ class LayerStandIn:
         for change in self.inputs:
             inputs = change(inputs)
         stand_in = copy.copy(self.layer)
-        stand_in._parameters = self.layer._parameters | self.changed_parameters()  # type: ignore[operator]
+        stand_in._parameters = self.layer._parameters | self.changed_parameters()  # type: ignore[assignment]
         return type(self.layer).forward(stand_in, inputs, *others, **options)
 
     def changed_parameters(self) -> dict[str, Tensor]:

@@ -108,6 +108,17 @@ def test_submit_exits_with_the_jobs_error(server, finished, weights, tmp_path):
     assert not (tmp_path / "model").exists()
 
 
+def test_the_clients_example(server, data, timm_weights, tmp_path, monkeypatch):
+    (code,) = re.findall(r"```python\n(.*?)```", (tiny.ROOT / "docs/service.md").read_text(), re.DOTALL)
+    code = code.replace("http://127.0.0.1:8000", server.url).replace("timm:resnet18.a1_in1k", MODEL)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("OTX_OPT_TOKEN", TOKEN)
+    shutil.copytree(data, "flowers")
+    shutil.copy(timm_weights, "flowers.safetensors")
+    exec(code.replace("time_limit=", f"hyperparameters={OPTIONS}, time_limit="), {})
+    assert otx_opt.ModelEntity.load("out/flowers").report.verdict == "accepted"
+
+
 @pytest.mark.skipif(not (shutil.which("curl") and shutil.which("jq")), reason="needs curl and jq")
 def test_the_curl_walk_through(server, data, timm_weights, tmp_path):
     page = (tiny.ROOT / "docs/service.md").read_text()

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from otx_opt.entities.hyperparameters import Hyperparameters, job_options
-from otx_opt.entities.schema import merged
+from otx_opt.entities.schema import Options, merged
 from otx_opt.errors import InputError
 from otx_opt.modifiers.base import Pass
 from otx_opt.modifiers.passes.files import stays_inside
@@ -52,9 +52,7 @@ class _Submission:
     def order(self) -> Order:
         task = self._given("task") or JobRequest.model_fields["task"].default
         with self._checking("task"):
-            task_options = TASKS.load(task).options
-            with self._checking("hyperparameters.task_options"):
-                task_options.parse((self._given("hyperparameters") or {}).get("task_options", {}), "task_options.")
+            self._check_task_options(TASKS.load(task).options)
         with self._checking("dataset"):
             self._find_dataset(task)
         with self._checking("weights"):
@@ -77,6 +75,12 @@ class _Submission:
             yield
         except InputError as error:
             self._problems += [FieldProblem(field=field, message=line) for line in str(error).splitlines()]
+
+    def _check_task_options(self, schema: type[Options]) -> None:
+        given = self._request.get("hyperparameters")
+        if isinstance(given, dict) and isinstance(own := given.get("task_options"), dict):
+            for key, message in schema.problems(own, "task_options."):
+                self._problems.append(FieldProblem(field=f"hyperparameters.task_options.{key}", message=message))
 
     def _find_dataset(self, task: str) -> None:
         if (given := self._given("dataset")) is None:

@@ -60,7 +60,7 @@ function inputFor(option, resolved) {
     return [select, () => choices[select.selectedIndex - 1]];
   }
   const isText = kinds.every((each) => each.type === "string");
-  const example = { object: "JSON, such as {\"name\": 1}", array: "a JSON list" }[kinds[0].type];
+  const example = kinds[0].type === "object" ? "a JSON object" : kinds[0].items?.$ref && "a JSON list";
   const input = el("input", { placeholder: option.default == null ? example : shown(option.default) });
   return [input, () => (input.value.trim() === "" ? undefined : isText ? input.value.trim() : typed(input.value))];
 }

@@ -12,7 +12,7 @@ from dataclasses import asdict, replace
 from typing import TYPE_CHECKING
 
 from otx_opt.entities.report import Candidate
-from otx_opt.errors import JobCancelled, first_line, some_of
+from otx_opt.errors import InputError, JobCancelled, first_line, some_of
 from otx_opt.modifiers.pruning.forecast import Point
 from otx_opt.modifiers.pruning.shrinking import Shrinker
 from otx_opt.modifiers.pruning.strategy import Attempt, Strategy
@@ -76,9 +76,8 @@ class _Search(Hook):
         if skipped := self._shrinker.skipped:
             reasons = (f"{name} (tied to {reason})" for name, reason in skipped.items())
             job.control.note(f"{len(skipped)} channel groups cannot be pruned: {some_of(reasons, 6)}.")
-        for size in self._shrinker.smaller_sizes() if self._options.lower_resolution else ():
-            if not strategy.wants_smaller_input(self._resize(size)):
-                break
+        if self._options.lower_resolution:
+            self._try_smaller_inputs()
         # Layers are profiled in OpenVINO, whose FP32 times stand in for another runtime's.
         profiled = self._plain.name if self._plain and job.gate.runtime == "openvino" else BASELINE
         if not self._shrinker.plan(job.gate.graph_of(profiled), self._options):
@@ -96,6 +95,16 @@ class _Search(Hook):
 
     def after_step(self, runner: Runner) -> None:
         self._report_progress()
+
+    def _try_smaller_inputs(self) -> None:
+        for size in self._shrinker.smaller_sizes():
+            try:
+                candidate = self._resize(size)
+            except InputError as error:
+                self._job.control.note(f"The model takes no input as small as {size[0]}x{size[1]}. {error}")
+                return
+            if not self._strategy.wants_smaller_input(candidate):
+                return
 
     def _resize(self, size: tuple[int, int]) -> Candidate:
         """Judges a smaller input and, if the model crops its images anyway, a closer crop at that size."""

@@ -22,7 +22,7 @@ class ScheduledQuantization(ScheduledModifier, QuantizationSettings):
     kind: ClassVar[str] = "quantization"
     changes_structure: ClassVar[bool] = True
 
-    end_epoch: Literal[-1] = -1  # type: ignore[assignment]
+    end_epoch: Literal[-1] = -1
     freeze_ranges_epoch: Epoch = -1
     freeze_batch_norm_epoch: Epoch = -1
     calibration_steps: int = Field(8, ge=1)

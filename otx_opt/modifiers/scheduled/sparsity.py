@@ -94,7 +94,8 @@ class _Gradual(ScheduledModifier):
         if loop.is_due(self.start, self.end):
             levels = [self.sparsity_at(loop.now, target.sparsity) for target in self.targets]
             if loop.memory.get(self.identifier) != levels:
-                loop.memory[self.identifier], masks = levels, {}
+                loop.memory[self.identifier] = levels
+                masks: dict[str, Tensor] = {}
                 for tensors, level in zip(self._chosen(loop.module), levels, strict=True):
                     masks |= self._masks(loop.module, tensors, level) if tensors else {}
                 loop.set_masks(self.identifier, masks)

@@ -166,7 +166,7 @@ def _merged(base: Any, change: Any, part: str, key: str) -> Any:
 
 
 def _algorithms(config: _Config) -> tuple[_Quantization | None, _Pruning | None]:
-    kinds = {"quantization": _Quantization, "filter_pruning": _Pruning}
+    kinds: dict[str, type[Options]] = {"quantization": _Quantization, "filter_pruning": _Pruning}
     found: dict[str, Any] = {}
     for entry in config.compression if isinstance(config.compression, list) else [config.compression]:
         if (name := str(entry.get("algorithm"))) not in kinds:

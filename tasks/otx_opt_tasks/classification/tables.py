@@ -70,7 +70,7 @@ def _read_rows(
 ) -> tuple[dict[tuple[Path, Subset], list[set[str]]], list[str]]:
     """For each image, the labels in each of its rows. Also the classes that have a column of their own."""
     rows, columns = defaultdict(list), []
-    headers: set[object] = set()
+    headers: set[str] = set()
     for subset, path in sorted(folder.by_subset(files).items()):
         if subset == Subset.TESTING and headers and not any(header in read_text(path) for header in headers):
             continue
