@@ -28,6 +28,6 @@ export async function compareView(_signal, ...ids) {
     el("h1", {}, "Two jobs compared"),
     differ((job) => job.request.dataset) && el("p", { class: "muted" }, "They name different datasets, so their scores may not compare."),
     differ((job) => job.report.environment.cpu) && el("p", { class: "muted" }, "They ran on different CPUs, so their times do not compare."),
-    el("section", {}, figures("Comparison", header, rows)),
+    el("section", { class: "comparison" }, figures("Comparison", header, rows)),
   ];
 }

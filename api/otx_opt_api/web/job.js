@@ -11,11 +11,13 @@ export async function jobView(signal, id) {
   const path = `/jobs/${id}`;
   const [title, about, errors, trouble] = [el("h1"), el("p", { class: "muted" }), errorLine(), errorLine()];
   const [step, bar, buttons] = [el("p", { role: "status" }), el("progress", { max: 100, "aria-label": "Progress" }), el("p", { class: "row" })];
-  const [status, verdict, details, chart] = [el("section", {}, step, bar), el("div"), el("div"), el("div")];
+  const [status, verdict, details, chart, footer] = [el("section", {}, step, bar), el("div"), el("div"), el("div"), el("div")];
   const legend = el("small", {}, "Filled points keep the budget, as measured and as expected on unseen images.");
   const [log, chartBox] = [el("pre", { tabindex: 0, role: "log", "aria-label": "Log", "aria-live": "off" }), section("Candidates", chart, legend)];
   const logBox = el("details", { class: "panel" }, el("summary", {}, "Log"), log);
   let shownState;
+  let draw = () => {};
+  addEventListener("resize", () => draw(), { signal });
 
   const post = (ending) => call(`${path}/${ending}`, { method: "POST" });
   const cancel = action("Cancel", errors, () => post("cancel").then(refresh));
@@ -29,9 +31,10 @@ export async function jobView(signal, id) {
   function showState(job) {
     fill(title, modelOf(job), " ", badge(job.state));
     fill(about, [when(job.created_at), job.task, job.report?.preset ?? job.request.preset].filter(Boolean).join(" · "));
-    const hadFocus = buttons.contains(document.activeElement) || document.activeElement === document.body;
     fill(buttons, isOpen(job) ? cancel : [["cancelled", "failed"].includes(job.state) && resume, remove]);
-    if (hadFocus && shownState) title.parentElement?.focus({ preventScroll: true });
+    (job.report ? footer : status).append(buttons, errors);
+    // The button that had the keyboard's focus may just have gone.
+    if (document.activeElement === document.body) title.parentElement?.focus({ preventScroll: true });
     const [top, rest] = job.report ? resultParts(job) : [];
     fill(verdict, top);
     fill(details, rest);
@@ -50,7 +53,8 @@ export async function jobView(signal, id) {
     const words = job.error ?? job.step ?? { queued: "Waiting for a worker", running: "Starting" }[job.state] ?? "Its work so far is kept.";
     if (step.textContent !== words) step.textContent = words;
     chartBox.hidden = !figures || (job.report?.candidate && job.report.speedup === null);
-    if (figures) fill(chart, plot(figures, job.state === "succeeded" && job.report.candidate));
+    draw = () => figures && fill(chart, plot(figures, job.state === "succeeded" && job.report.candidate));
+    draw();
     if (log.textContent !== text) {
       const atEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 30;
       log.textContent = text;
@@ -60,5 +64,5 @@ export async function jobView(signal, id) {
   }
 
   await keepFresh(signal, trouble, refresh);
-  return [title, about, trouble, status, verdict, chartBox, details, logBox, buttons, errors];
+  return [title, about, trouble, status, verdict, chartBox, details, logBox, footer];
 }
