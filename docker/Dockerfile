@@ -12,7 +12,7 @@ COPY api api
 COPY configs configs
 COPY otx_opt otx_opt
 COPY tasks tasks
-RUN pip install --no-cache-dir --constraint constraints.txt ".[hf,smp]"
+RUN pip install --no-cache-dir --constraint constraints.txt ".[hf,onnx,smp]"
 
 FROM python:3.11-slim-bookworm
 RUN useradd --uid 10001 --create-home otx && install -d -o otx -g otx -m 0700 /data

@@ -15,6 +15,7 @@ from otx_opt.errors import InputError, first_line
 
 _MOST_VALUES = 200_000
 _DEEPEST = 32
+NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?$")
 
 
 def read_text(path: Path) -> str:
@@ -47,7 +48,7 @@ PlainLoader.yaml_implicit_resolvers = {
     for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
 }
 PlainLoader.add_implicit_resolver(_INT, re.compile(r"[-+]?\d+$"), "-+0123456789")
-PlainLoader.add_implicit_resolver(_FLOAT, re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"), "-+.0123456789")
+PlainLoader.add_implicit_resolver(_FLOAT, NUMBER, "-+.0123456789")
 PlainLoader.add_constructor(_INT, lambda _, node: int(node.value))
 
 
@@ -78,6 +79,11 @@ def read_yaml(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict | None):
         raise InputError(f"{path} must hold a mapping (`key: value` lines), not a {type(content).__name__}.")
     return content or {}
+
+
+def path_from(folder: Path, path: str) -> Path:
+    """A path in a settings file counts from that file's folder. A name on a hub stays as it is."""
+    return Path(path) if re.match(r"(hf|zoo|torchvision):", path, re.IGNORECASE) else folder / path
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 import json
 import signal
 import subprocess
+from functools import partial
 
 import pytest
 
@@ -17,9 +18,10 @@ def test_stopped_job_leaves_no_result_and_goes_on(job, tmp_path):
     out = tmp_path / "out"
 
     def stop(at, how):
-        with subprocess.Popen(
-            tiny.command(*job, "--out", out), stderr=subprocess.PIPE, text=True, cwd=tiny.ROOT
-        ) as run:
+        # A shell's background job ignores SIGINT, and so would its children.
+        listen = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+        command = tiny.command(*job, "--out", out)
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, cwd=tiny.ROOT, preexec_fn=listen) as run:
             next(line for line in run.stderr if at in line)
             run.send_signal(how)
             return run.stderr.read(), run.wait()
@@ -89,7 +91,7 @@ def test_evaluate_and_predict(optimized, data):
 
 
 def test_listings():
-    assert cli("tasks").stdout.startswith("classification  Single-label")
+    assert cli("tasks").stdout.startswith("classification  Image classification")
     assert "nncf_quantization " in cli("presets").stdout
     assert "post_training:" in cli("presets", "nncf_quantization").stdout
 
@@ -124,11 +126,3 @@ print(tiny.otx_opt.optimize(tiny.SPEC, sys.argv[1], weights=sys.argv[2], options
 """
     assert tiny.python(code, data, weights, tmp_path) == "accepted\n"
     assert not (tmp_path / "intel").exists()
-
-
-def test_demo(tmp_path):
-    done = cli("demo", "--out", tmp_path / "demo", HF_HUB_OFFLINE="1")
-    assert done.returncode == 0, done.stderr
-    report = json.loads((tmp_path / "demo/optimized/report.json").read_text())
-    assert report["verdict"] == "accepted"
-    assert report["optimized"]["score"] > 90

@@ -59,7 +59,8 @@ def test_examples(page, model, weights, data, tmp_path, monkeypatch):
 def test_links_lead_somewhere():
     for page in PAGES:
         for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-            assert (file := page.parent / target if target else page).exists(), (page.name, target)
+            file = page.parent / target if target else page
+            assert file.exists(), (page.name, target)
             if anchor:
                 headings = re.findall(r"^#+ (.*)", file.read_text(), re.MULTILINE)
                 assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], anchor

@@ -17,7 +17,7 @@ from tests import tiny
 def test_folder_holds_the_documented_files(optimized):
     names = {path.name for path in optimized.folder.iterdir() if path.is_file()}
     assert names == {
-        *("model.json", "weights.pth", "label_schema.json", "config.yaml"),
+        *("model.json", "weights.pth", "label_schema.json", "config.yaml", "recipe.yaml"),
         *("openvino.xml", "openvino.bin", "report.json", "report.html"),
     }
     assert [path.name for path in optimized.folder.parent.iterdir()] == ["model"]

@@ -1,4 +1,5 @@
 import json
+import zipfile
 
 import numpy as np
 import onnx
@@ -66,6 +67,8 @@ def test_onnx_int8_is_standard_qdq_that_names_no_paths(optimized, tmp_path):
 def test_pytorch_formats_run_without_otx_opt(optimized, model, tmp_path, name, load):
     record, _ = export(optimized, tmp_path / "out", format=name, batch="dynamic")
     assert (record.name, record.drop) == (f"{name}-fp32", 0)
+    with zipfile.ZipFile(next((tmp_path / "out").glob("model.*"))) as archive:
+        assert not [each for each in archive.namelist() if str(tiny.ROOT).encode() in archive.read(each)]
     code = f"import sys, torch; folder = sys.argv[1]; print({load}(torch.ones(5, 3, 32, 32))[4].tolist())"
     assert json.loads(tiny.python(code, tmp_path / "out")) == pytest.approx(
         model(torch.ones(1, 3, 32, 32))[0].tolist(), abs=1e-4

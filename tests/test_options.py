@@ -91,6 +91,17 @@ def test_latency_target_lifts_only_a_budget_that_was_not_given():
     assert options(**target, **{"nncf_optimization.maximal_accuracy_degradation": 1}).budget == 1
 
 
+def test_choices_may_be_in_any_letter_case():
+    chosen = options(
+        **{"job.objective": " Throughput", "pot_parameters.preset": "MIXED", "preprocessing.resize": "Crop"}
+    )
+    assert (chosen.job.objective, chosen.pot_parameters.preset, chosen.preprocessing.resize) == (
+        "throughput",
+        "Mixed",
+        "crop",
+    )
+
+
 def test_yaml_as_people_type_it():
     assert parse_yaml("a: 1e-4\nb: TRUE\nc: 1:30\nd: 010", "x") == {"a": 1e-4, "b": True, "c": "1:30", "d": 10}
     with pytest.raises(InputError, match="line 2.*'a' is given twice"):  # noqa: RUF043

@@ -12,7 +12,8 @@ from torch import nn
 import otx_opt
 from otx_opt import InputError, OptimizationMethod, OptimizationParameters
 from otx_opt.modifiers.passes.profiling import Statistic, Stream
-from tests import tiny
+from tests import shapes, tiny
+from tests.test_contracts import LEARNING
 
 IMAGES = torch.randn(2, 3, 32, 32, generator=torch.Generator().manual_seed(0))
 FORMAT = 'name = "integer"\ndata_in_width = 8\ndata_in_frac_width = 3\nweight_width = 8\nweight_frac_width = 7\n'
@@ -139,6 +140,29 @@ def test_module_style_and_fixed_arguments_get_past_tracing(model, data):
     )
     assert [changed_nodes(each)[-1] for each in (in_modules, in_graph)] == ["body.3.0", "body_3_0"]
     assert any("not fused" in note and note.endswith("norm.") for note in in_modules.report.notes)
+
+
+def test_passes_can_lead_to_real_int8(model, data):
+    recipe = otx_opt.Recipe.parse(
+        {"name": "both", "modifiers": {"conv_bn_fusion": {}, "quantize": {}, "report_graph": {}}}
+    )
+    entity = otx_opt.optimize(model, data, recipe=recipe, options=tiny.OPTIONS, max_drop=10)
+    assert {each.name for each in entity.optimization_methods} == {"QUANTIZATION", "LAYER_FUSION"}
+
+
+def test_a_missed_budget_keeps_the_passes_files(model, data, tmp_path):
+    with pytest.raises(otx_opt.BudgetNotMet):
+        transform(model, data, "[passes.prune.weight]\nsparsity = 1\n", max_drop=1, out=tmp_path / "out")
+    assert [path.name for path in tmp_path.iterdir()] == ["out"]
+    assert (tmp_path / "out/passes/prune/summary.csv").exists()
+
+
+def test_a_segmenter_traces_and_rounded_layers_are_not_fused(tmp_path):
+    data = shapes.write_masks(tmp_path)
+    trained = otx_opt.train(shapes.segmenter(), data, task="segmentation", options=LEARNING)
+    passes = f'[passes.quantize]\nby = "name"\n[passes.quantize.model_0_0_0.config]\n{FORMAT}[passes.conv_bn_fusion]\n'
+    report = otx_opt.transform(shapes.segmenter(), data, passes, weights=trained).report
+    assert any("not fused" in note and note.endswith(": model.0.0.1.") for note in report.notes)
 
 
 def test_fusion_keeps_the_outputs(model, data):

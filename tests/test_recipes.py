@@ -144,6 +144,17 @@ def test_what_cannot_be_honoured_is_named(text, message):
         Recipe.load(text)
 
 
+def test_arguments_reach_quantizations_fields():
+    recipe = Recipe.load("skip: [a]\nmodifiers:\n  - !QuantizationModifier {ignore: eval(skip)}\n", "skip=[b, c]")
+    assert recipe.quantization.ignore == ["b", "c"]
+
+
+@pytest.mark.parametrize("pattern", ["(?x)a{1 000 000}", "(a{99}){99}", "a("])
+def test_costly_or_broken_patterns_are_refused(pattern):
+    with pytest.raises(InputError, match="params"):
+        one("ConstantPruning", params=[f"re:{pattern}"])
+
+
 def test_an_undeclared_argument_is_an_error():
     with pytest.raises(InputError, match="Did you mean 'total'"):
         Recipe.load(TAGGED, "totl=3")

@@ -101,6 +101,26 @@ def test_bad_params(data, tmp_path, changes, message):
         run(data, tmp_path, **changes)
 
 
+def test_saved_params_repeat_a_run_and_unsplit_data_keeps_its_fifth_apart(data, tmp_path, monkeypatch):
+    monkeypatch.chdir(data)
+    config = {"mode": "train_and_eval", "num_steps": 2}
+    trained = run("train", tmp_path, runconfig=config, **{"optimizer.learning_rate": 1e-6})
+    monkeypatch.chdir(tmp_path)
+    saved = otx_opt.read_yaml(tmp_path / "train_and_eval/params_train_and_eval.yaml")
+    assert (
+        otx_opt.run(None, None, None, merged(saved, {"runconfig.mode": "eval"})).scores[0]["score"]
+        == trained.scores[0]["score"]
+    )
+    assert [each["step"] for each in otx_opt.run(None, None, None, saved).scores] == [4]
+
+
+def test_a_time_limit_ends_a_run_with_a_checkpoint_and_a_model(data, tmp_path):
+    config = {"mode": "train_and_eval", "num_steps": 10**6, "eval_frequency": 10**6}
+    result = run(data, tmp_path, runconfig=config, **{"hyperparameters.job.time_limit": 10})
+    assert [each["step"] for each in result.scores] == steps_in(tmp_path)
+    assert result.model.folder.name == f"model_{steps_in(tmp_path)[0]}"
+
+
 def test_functions_bring_the_model_and_the_data(tmp_path):
     def loader(section):
         labels = torch.arange(section["count"]) % 2
@@ -128,6 +148,7 @@ def test_functions_bring_the_model_and_the_data(tmp_path):
 
 def test_a_killed_run_goes_on_to_the_same_weights(data, tmp_path):
     changes = {"recipe": SPARSE, "optimizer": {"optimizer_type": "AdamW", "learning_rate": 1e-3, "ema_decay": 0.9}}
+    changes["runconfig.num_epochs"] = 4
     given = params(data, tmp_path / "broken", **changes, **{"runconfig.checkpoint_steps": 7})
     with subprocess.Popen(tiny.command(*flags(tmp_path / "params.yaml", given)), cwd=tiny.ROOT) as process:
         while not steps_in(tmp_path / "broken") and process.poll() is None:

@@ -2,6 +2,7 @@
 
 import io
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -93,6 +94,54 @@ def test_a_resumed_recipe_gives_the_same_weights(sparse, data, weights, tmp_path
         optimize(tiny.SPEC, data, RECIPE, **job, parameters=OptimizationParameters(resume=True, update_step=interrupt))
     resumed, unbroken = tiny.stored_weights(optimize(tiny.SPEC, data, RECIPE, **job)), tiny.stored_weights(sparse)
     assert all(torch.equal(resumed[key], unbroken[key]) for key in unbroken)
+
+
+def test_a_sparse_entity_transfers_to_other_classes(sparse, tmp_path):
+    other = tiny.write_dataset(tmp_path, {"train": 16, "val": 8})
+    for split in ("train", "val"):
+        shutil.rmtree(other / split / "green")
+        for name, folder in zip("ab", sorted((other / split).iterdir()), strict=True):
+            folder.rename(folder.with_name(name))
+    entity = otx_opt.train(tiny.SPEC, other, weights=sparse, epochs=3)
+    assert entity.configuration.label_schema.names == ["a", "b"]
+    assert np.mean(zero_shares(entity)) == pytest.approx(0.8, abs=0.001)
+
+
+def test_a_quantized_checkpoint_exports_with_its_scope(sparse, data, tmp_path):
+    job = {"weights": sparse.folder / "checkpoints/best_pruned_quantized.pth", "max_drop": 10}
+    for name, batch in (("same", 1), ("other", 2)):
+        assert otx_opt.export(tiny.SPEC, tmp_path / name, data, batch=batch, **job).name == "openvino-int8"
+        layers = CompiledModel(otx_opt.read_model(tmp_path / name / "openvino.xml")).layers()
+        assert [layer.precision for layer in layers[-2:]] == ["INT8", "FP32"]
+
+
+def test_an_average_ends_with_the_last_mask(model, data):
+    recipe = RECIPE.partition("  - !Distil")[0].replace("end_epoch: 1.5", "end_epoch: 2").replace("0.25", "1")
+    entity = optimize(
+        model, data, recipe, recipe_args="epochs=2", options={"learning_parameters.ema_decay": 0.9}, max_drop=100
+    )
+    assert np.mean(zero_shares(entity)) == pytest.approx(0.8, abs=0.001)
+
+
+def test_the_later_start_wins(model):
+    recipe = """\
+- !LearningRateModifier {lr_class: ExponentialLR, lr_kwargs: {gamma: 0.5}, init_lr: 0.8, start_epoch: 0}
+- !SetLearningRateModifier {learning_rate: 0.01, start_epoch: 2}
+- !TrainableParamsModifier {params: __ALL__, trainable: false}
+- !TrainableParamsModifier {params: [6.bias], trainable: true, start_epoch: 1, end_epoch: 3}
+"""
+    optimizer, seen = torch.optim.SGD(model.parameters()), []
+    Recipe.load(recipe).attach(model, optimizer, 1)
+    for _ in range(4):
+        seen.append((optimizer.param_groups[0]["lr"], model[6].bias.requires_grad))
+        optimizer.step()
+    assert seen == [(0.8, False), (0.4, True), (0.01, True), (0.01, False)]
+
+
+def test_a_recipe_that_would_lose_its_candidates_is_refused(model, data):
+    modifiers = {"quantize": {}, "epoch_range": {"start_epoch": 0, "end_epoch": 1}}
+    with pytest.raises(InputError, match="would be lost"):
+        optimize(model, data, Recipe.parse({"name": "mixed", "modifiers": modifiers}))
 
 
 def test_a_new_head_is_trained_before_the_baseline_is_scored(data):

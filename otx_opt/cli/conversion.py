@@ -59,6 +59,6 @@ def transform(
     from otx_opt.cli.settings import assigned
 
     given: dict[str, Any] = {"weights": weights, "task": task, "labels": labels, "options": assigned(assignments or [])}
-    with showing_progress(resume=False, verbose=verbose, started=time.monotonic()) as parameters:
+    with showing_progress(resume=True, verbose=verbose, started=time.monotonic()) as parameters:
         entity = otx_opt.transform(model, data, config, out=out, max_drop=max_drop, parameters=parameters, **given)
     show_report(entity.report, out / "transformed_ckpt")

@@ -1,13 +1,12 @@
 """Lays a job's settings over each other: --config, then --recipe and --set, then the other flags."""
 
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from otx_opt.entities.schema import merged
 from otx_opt.errors import InputError
-from otx_opt.files import parse_yaml, read_yaml
+from otx_opt.files import parse_yaml, path_from, read_yaml
 from otx_opt.verbs.inputs import Download
 
 _PATHS = ("weights", "data", "labels", "teacher")
@@ -27,7 +26,7 @@ def job_arguments(
     arguments = {key: stored.pop(key, None) for key in ("task", "model", *_PATHS, "post_training_only")}
     if config:
         for key in _PATHS:
-            arguments[key] = arguments[key] and beside(config, str(arguments[key]))
+            arguments[key] = arguments[key] and path_from(config.parent, str(arguments[key]))
         refuse_code(arguments["model"], config, flags["model"])
     if flags["model"] and flags["model"] != arguments["model"] and arguments["model"]:
         arguments["weights"] = None
@@ -56,11 +55,6 @@ def job_arguments(
 
 def assigned(assignments: Sequence[str]) -> dict[str, Any]:
     return merged({}, dict(map(_assignment, assignments)))
-
-
-def beside(file: Path, path: str) -> Path:
-    """A path in a settings file counts from that file."""
-    return Path(path) if re.match(r"(hf|zoo|torchvision):", path, re.IGNORECASE) else file.parent / path
 
 
 def refuse_code(model: object, file: Path, flag: str | None) -> None:

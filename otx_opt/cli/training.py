@@ -11,8 +11,6 @@ from otx_opt.cli import flags
 from otx_opt.cli.jobs import show_training, train_and_show
 from otx_opt.errors import InputError
 
-_PATHS = {"model": ("weights", "labels", "teacher"), "train_input": ("data_dir",), "eval_input": ("data_dir",)}
-
 
 def run(
     mode: Annotated[str | None, Option("--mode", "-m", help="train, eval, train_and_eval or eval_all.")] = None,
@@ -97,20 +95,13 @@ def run(
 
 
 def _read_params(file: Path | None, model_flag: str | None) -> dict[str, Any]:
-    """Its inputs count from the file. model_dir counts from the current folder, as --out does."""
-    from otx_opt.cli.settings import beside, refuse_code
+    from otx_opt.cli.settings import refuse_code
+    from otx_opt.entities.params import with_paths_from
     from otx_opt.entities.schema import merged
     from otx_opt.files import read_yaml
 
-    if file is None:
-        return {}
-    params = merged({}, read_yaml(file))
-    sections: list[Any] = [(params, ("recipe",)), *((params.get(name), keys) for name, keys in _PATHS.items())]
-    for section, keys in sections:
-        for key in keys if isinstance(section, dict) else ():
-            if isinstance(section.get(key), str) and "\n" not in section[key]:
-                section[key] = str(beside(file, section[key]))
-    if isinstance(params.get("model"), dict):
+    params = with_paths_from(file.parent, merged({}, read_yaml(file))) if file else {}
+    if file and isinstance(params.get("model"), dict):
         refuse_code(params["model"].get("name"), file, model_flag)
     return params
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from otx_opt.entities.preprocessing import PreprocessingOverrides, Size
-from otx_opt.entities.schema import AnyCase, Options, merged
+from otx_opt.entities.schema import Options, merged
 
 _SHORTCUTS = {
     "max_drop": "nncf_optimization.maximal_accuracy_degradation",
@@ -31,10 +31,6 @@ def _parse_duration(value: object) -> object:
     return sum(float(amount) * _SECONDS[unit[0]] for amount, unit in re.findall(_DURATION_PART, text))
 
 
-def _capitalize(value: object) -> object:
-    return value.capitalize() if isinstance(value, str) else value
-
-
 Duration = Annotated[float, BeforeValidator(_parse_duration, json_schema_input_type=float | str), Field(gt=0)]
 
 
@@ -48,7 +44,7 @@ class NNCFOptimization(Options):
 
 
 class PotParameters(Options):
-    preset: Annotated[Literal["Performance", "Mixed"], BeforeValidator(_capitalize)] = "Performance"
+    preset: Literal["Performance", "Mixed"] = "Performance"
     """The first activation scheme to try: symmetric (Performance) or asymmetric (Mixed)."""
     stat_subset_size: int = Field(300, ge=1, le=1000)
     """Training images to calibrate on."""
@@ -59,7 +55,7 @@ class LearningParameters(Options):
     """Images per forward pass, over all processes."""
     gradient_accumulation: int = Field(1, ge=1, le=1024)
     """Batches per optimizer step."""
-    optimizer: Annotated[Literal["adamw", "adam", "sgd"], AnyCase] | None = None
+    optimizer: Literal["adamw", "adam", "sgd"] | None = None
     """AdamW by default, or SGD for a scheduled recipe whose rates are too high for it."""
     momentum: float = Field(0.9, ge=0, lt=1)
     """SGD's."""
@@ -79,7 +75,7 @@ class LearningParameters(Options):
     """Train in 16 bits, except while quantizers are in place. It slows down a CPU without bfloat16."""
     ema_decay: float = Field(0, ge=0, lt=1)
     """Above 0, a moving average of the weights is validated and returned."""
-    device: Annotated[Literal["auto", "cpu", "cuda"], AnyCase] = "auto"
+    device: Literal["auto", "cpu", "cuda"] = "auto"
     """Where to train. auto takes CUDA if it is there. Models are always judged on the CPU."""
 
 
@@ -92,14 +88,14 @@ EXPORT_PRECISIONS = {
 
 
 class ExportOptions(Options):
-    format: Annotated[Literal["openvino", "onnx", "torchscript", "torch_export"], AnyCase] = "openvino"
-    precision: Annotated[Literal["fp32", "fp16", "int8"], AnyCase] | None = None
+    format: Literal["openvino", "onnx", "torchscript", "torch_export"] = "openvino"
+    precision: Literal["fp32", "fp16", "int8"] | None = None
     """By default the model's own, where the format has it."""
-    batch: Annotated[int, Field(ge=1, le=256)] | Annotated[Literal["dynamic"], AnyCase] = 1
+    batch: Annotated[int, Field(ge=1, le=256)] | Literal["dynamic"] = 1
     image_size: Size | None = None
     """In place of the model's."""
     dynamic_size: bool = False
-    layout: Annotated[Literal["plain", "hub"], AnyCase] = "plain"
+    layout: Literal["plain", "hub"] = "plain"
     """hub adds a model card and the float weights."""
 
     @model_validator(mode="after")
@@ -122,7 +118,7 @@ class JobParameters(Options):
     """Further budgets in points, by metric. `worst_class` bounds the drop of every single class."""
     objective: Literal["latency", "throughput"] = "latency"
     """Time one image at a time, or a stream of them on all cores."""
-    runtime: Annotated[Literal["openvino", "onnxruntime"], AnyCase] = "openvino"
+    runtime: Literal["openvino", "onnxruntime"] = "openvino"
     """The runtime that candidates are scored and timed in."""
     exports: list[ExportOptions] = Field(default_factory=list, max_length=8)
     """Further files to make of the result. Each is scored in its own runtime and held to the budget."""

@@ -1,15 +1,19 @@
 """A params file, in the sections that Cerebras's model zoo uses."""
 
-from typing import Annotated, Any, Literal
+import copy
+from pathlib import Path
+from typing import Any, Literal
 
 from pydantic import AliasChoices, Field, PositiveInt
 
 from otx_opt.entities.preprocessing import Means, Scales, Size
 from otx_opt.entities.run_config import RunConfig
-from otx_opt.entities.schema import AnyCase, Options
+from otx_opt.entities.schema import Options
+from otx_opt.files import path_from
 
 LOADER_KEYS = ("shuffle", "shuffle_seed", "drop_last", "num_workers", "prefetch_factor", "persistent_workers")
 """The runner does its own loading."""
+_PATHS = {"model": ("weights", "labels", "teacher"), "train_input": ("data_dir",), "eval_input": ("data_dir",)}
 
 
 class InputSection(Options):
@@ -37,7 +41,7 @@ class ModelSection(Options):
 
 
 class OptimizerSection(Options):
-    optimizer_type: Annotated[Literal["adamw", "adam", "sgd"], AnyCase] | None = None
+    optimizer_type: Literal["adamw", "adam", "sgd"] | None = None
     learning_rate: float | None = Field(None, validation_alias=AliasChoices("learning_rate", "lr"))
     """Constant. A recipe gives schedules."""
     momentum: float | None = None
@@ -77,3 +81,14 @@ class Params(Options):
             "job.seed": config.seed,
         }
         return {key: value for key, value in values.items() if value is not None}
+
+
+def with_paths_from(folder: Path, params: dict[str, Any]) -> dict[str, Any]:
+    """A copy whose inputs count from that folder. model_dir always counts from the current one, as --out does."""
+    params = {key: copy.copy(value) for key, value in params.items()}
+    sections: list[Any] = [(params, ("recipe",)), *((params.get(name), keys) for name, keys in _PATHS.items())]
+    for section, keys in sections:
+        for key in keys if isinstance(section, dict) else ():
+            if isinstance(section.get(key), str) and "\n" not in section[key]:
+                section[key] = str(path_from(folder, section[key]))
+    return params

@@ -1,23 +1,23 @@
 """The `runconfig` section of a params file: how long one run trains, and what it keeps."""
 
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Literal, Self
 
 from pydantic import AliasChoices, Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
-from otx_opt.entities.schema import AnyCase, Options
+from otx_opt.entities.schema import Options
 
 Mode = Literal["train", "eval", "train_and_eval", "eval_all"]
 
 
 class RunConfig(Options):
-    mode: Annotated[Mode, AnyCase] | None = None
-    target_device: Annotated[Literal["cpu", "gpu"], AnyCase] | None = None
+    mode: Mode | None = None
+    target_device: Literal["cpu", "gpu"] | None = None
     model_dir: Path | None = None
     """Holds checkpoints, logs, and each mode's resolved parameters."""
     seed: int | None = Field(None, ge=0, lt=2**32)
-    logging: Annotated[Literal["debug", "info", "warning", "error"], AnyCase] | None = None
-    loggers: list[Annotated[Literal["tensorboard", "wandb"], AnyCase]] = Field(default_factory=list)
+    logging: Literal["debug", "info", "warning", "error"] | None = None
+    loggers: list[Literal["tensorboard", "wandb"]] = Field(default_factory=list)
     num_epochs: PositiveInt | None = None
     num_steps: PositiveInt | None = None
     max_steps: PositiveInt | None = None
@@ -59,6 +59,11 @@ class RunConfig(Options):
     @property
     def sets_length(self) -> bool:
         return bool(self.num_epochs or self.num_steps or self.max_steps)
+
+    @property
+    def unfinished_checkpoint(self) -> Path:
+        """Kept between the numbered ones, for a run that is stopped."""
+        return Path(self.model_dir or "", "unfinished.mdl")
 
     def checkpoints(self) -> dict[int, Path]:
         """Those in `model_dir`, by step and in order."""

@@ -2,9 +2,9 @@
 
 import difflib
 from collections.abc import Iterator, Mapping
-from typing import Any, Self, get_args
+from typing import Any, Literal, Self, get_args, get_origin
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, ValidationInfo, field_validator
+from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
 from pydantic_core import ErrorDetails
 
 from otx_opt.errors import InputError, some_of
@@ -17,12 +17,18 @@ class Options(BaseModel):
 
     @field_validator("*", mode="before")
     @classmethod
-    def _refuse_switch_for_number(cls, value: object, info: ValidationInfo) -> object:
+    def _read_as_meant(cls, value: object, info: ValidationInfo) -> object:
+        """A choice may be in any letter case, and a switch is no number."""
         annotation = cls.model_fields[str(info.field_name)].annotation
-        kinds = [type(each) if isinstance(each, bool) else each for each in (annotation, *get_args(annotation))]
-        if isinstance(value, bool) and bool not in kinds:
+        choices = list(_choices(annotation))
+        if isinstance(value, bool) and bool not in (annotation, *get_args(annotation), *map(type, choices)):
             raise ValueError("Input should not be true or false")
-        return value
+        spellings = {each.lower(): each for each in choices if isinstance(each, str)}
+
+        def spelt(each: object) -> object:
+            return spellings.get(each.strip().lower(), each) if isinstance(each, str) else each
+
+        return list(map(spelt, value)) if choices and isinstance(value, list) else spelt(value)
 
     @classmethod
     def parse(cls, values: object, prefix: str = "") -> Self:
@@ -75,12 +81,11 @@ class Options(BaseModel):
         return f"Unknown key '{prefix}{key}'.{hint}{valid}"
 
 
-def _lower(value: object) -> object:
-    return value.strip().lower() if isinstance(value, str) else value
-
-
-AnyCase = BeforeValidator(_lower)
-"""For a choice among lower-case names."""
+def _choices(annotation: object) -> Iterator[object]:
+    if get_origin(annotation) is Literal:
+        yield from get_args(annotation)
+    else:
+        yield from (choice for part in get_args(annotation) for choice in _choices(part))
 
 
 def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:

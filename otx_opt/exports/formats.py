@@ -1,5 +1,7 @@
 """How each format is written, and how its own runtime loads it."""
 
+import io
+import zipfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from importlib.metadata import version
@@ -152,7 +154,15 @@ class TorchScript(Format):
                 traced = torch.jit.trace(Shipped(self.job.problem, network), example, check_trace=False)
         except Exception as error:
             raise InputError(f"The model cannot be exported to TorchScript: {first_line(error)}") from error
-        yield lambda folder, _: traced.save(folder / self.file)
+
+        def save(folder: Path, _: Description) -> None:
+            torch.jit.save(traced, whole := io.BytesIO())
+            with zipfile.ZipFile(whole) as source, zipfile.ZipFile(folder / self.file, "w") as target:
+                # The debugging records hold stack traces, with this machine's paths.
+                for name in (name for name in source.namelist() if not name.endswith(".debug_pkl")):
+                    target.writestr(name, source.read(name))
+
+        yield save
 
     def load(self, folder: Path) -> Run:
         return _running(torch.jit.load(folder / self.file))

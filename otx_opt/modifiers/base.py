@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from otx_opt.entities.schema import AnyCase, Options
+from otx_opt.entities.schema import Options
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -25,6 +25,8 @@ class Modifier(Options):
     needs_openvino: ClassVar[bool] = False
     """As the runtime that the gate measures."""
     changes_structure: ClassVar[bool] = False
+    proposes: ClassVar[bool] = False
+    """It hands the gate candidates, and leaves the job's own network as it is."""
 
     @property
     def trains(self) -> bool:
@@ -121,13 +123,15 @@ class Pass(Modifier):
     kind: ClassVar[str] = "pass"
     needs_torch_model: ClassVar[bool] = True
 
-    style: Annotated[Literal["graph", "module"], AnyCase] = "graph"
+    style: Literal["graph", "module"] = "graph"
     """graph traces the model with torch.fx. module sees only its layers, and works where tracing fails."""
-    cf_args: dict[str, Any] = Field(default_factory=dict)
+    cf_args: dict[str, bool | int | float | str | None] = Field(default_factory=dict)
     """Values for forward()'s other arguments while it is traced."""
 
     def check(self, job: Job) -> None:
-        self.nodes(job)
+        from otx_opt.modifiers.passes.nodes import check_nodes
+
+        check_nodes(job, self)
 
     def nodes(self, job: Job) -> list[Node]:
         from otx_opt.modifiers.passes.nodes import nodes_of

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING, Annotated
 
@@ -15,11 +16,16 @@ if TYPE_CHECKING:
 
 ALL, ALL_PRUNABLE = "__ALL__", "__ALL_PRUNABLE__"
 _MATCH_SECONDS = 0.2
+_MOST_REPEATS = 100
 
 
 def check_pattern(pattern: str) -> str:
-    if any(int(count) > 1000 for count in regex.findall(r"[{,]\s*(\d+)", pattern)) or pattern.count("{") > 2:
-        raise ValueError("Input should have at most two counted repeats, of at most 1000")  # compiling unrolls them
+    # Compiling unrolls counted repeats, and nested ones multiply.
+    counts = regex.findall(r"\{(?:\d{0,2},)?(\d{1,2}),?\}", pattern)
+    if len(counts) < pattern.count("{") or math.prod(max(int(count), 1) for count in counts) > _MOST_REPEATS:
+        raise ValueError(
+            f"Input should have only counts such as {{2}} or {{1,3}}, with a product of at most {_MOST_REPEATS}"
+        )
     try:
         regex.compile(pattern)
     except regex.error as error:
@@ -32,7 +38,9 @@ def _check_selector(selector: str) -> str:
 
 
 Selector = Annotated[str, Field(min_length=1, max_length=500), AfterValidator(_check_selector)]
-Params = Annotated[list[Selector], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+Params = Annotated[
+    list[Selector], Field(max_length=5000), BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+]
 
 
 def finds(pattern: str, name: str) -> bool:

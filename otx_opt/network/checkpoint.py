@@ -62,8 +62,11 @@ def network_in(
         description = Description.from_json(checkpoint["description"])
         if description.task != problem.name:
             raise InputError(f"The checkpoint is for the task '{description.task}', not '{problem.name}'.")
-        return restored(
+        network = restored(
             checkpoint["model"], description, checkpoint["methods"], problem, own_model, quantizers=quantizers
         )
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(f"The checkpoint is damaged: {first_line(error)}.") from error
+    if "nncf_config" in checkpoint["model"] and not quantizers:
+        network.notes.append("The job starts from the checkpoint's float weights, without its quantizers.")
+    return network

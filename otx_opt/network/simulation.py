@@ -45,6 +45,8 @@ class _GraphStandIn:
     def __call__(self, images: Tensor) -> Any:
         for added in self.graph.get_submodule("simulation").modules():
             added.training = self.root.training
+        if any(each.device != images.device for each in self.graph.buffers()):
+            self.graph.to(images.device)  # it has its own hold on the buffers that forward() reads
         return self.graph.forward(images)
 
 

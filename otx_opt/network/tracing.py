@@ -1,5 +1,6 @@
 """A module as a torch.fx graph that shares its layers."""
 
+import inspect
 import traceback
 from collections.abc import Mapping
 from pathlib import Path
@@ -25,7 +26,10 @@ class _Tracer(fx.Tracer):
 
 
 def trace(module: nn.Module, fixed_arguments: Mapping[str, Any]) -> fx.GraphModule:
-    tracer = _Tracer()
+    tracer, (_, *others) = _Tracer(), list(inspect.signature(type(module).forward).parameters.values())[1:]
+    # fx would take these for tensors, and so follow the wrong side of `if mask is None`.
+    defaults = {each.name: each.default for each in others if isinstance(each.default, bool | int | float | str | None)}
+    fixed_arguments = defaults | dict(fixed_arguments)
     try:
         graph = tracer.trace(module.eval(), dict(fixed_arguments) or None)
     except Exception as error:  # whatever the user's forward() raises

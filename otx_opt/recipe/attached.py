@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from otx_opt.errors import InputError
+from otx_opt.modifiers.scheduled.quantization import ScheduledQuantization
 from otx_opt.network.quantizers import QUANTIZERS, quantizer_config, with_quantizers
 from otx_opt.recipe.timeline import advance
 from otx_opt.runner.loop import Batch, Loop
@@ -35,10 +36,17 @@ class AttachedRecipe(Loop):
             raise InputError("Only scheduled modifiers can attach to your loop. Give this recipe to otx_opt.optimize.")
         if steps_per_epoch < 1:
             raise InputError(f"steps_per_epoch is {steps_per_epoch}. It counts the optimizer's steps in an epoch.")
+        recipe.check_runnable()
         super().__init__(steps_per_epoch)
         self._module = module.module if isinstance(module, nn.parallel.DistributedDataParallel) else module
         self.optimizer, self.length = optimizer, recipe.max_epochs
-        self._timeline, self._calibration, self._teacher = recipe.timeline, calibration, teacher
+        self._timeline, self._teacher = recipe.timeline, teacher
+        # Read now: going through a loader again may restart the epoch that the user's loop is in.
+        steps = max(
+            (each.calibration_steps for each in self._timeline if isinstance(each, ScheduledQuantization)), default=0
+        )
+        batches = itertools.islice(calibration if steps and calibration is not None else (), steps)
+        self._calibration = [batch[0] if isinstance(batch, tuple | list) else batch for batch in batches]
         if state:
             self._restore(state)
         for modifier in self._timeline:
@@ -72,10 +80,9 @@ class AttachedRecipe(Loop):
         self._hook.remove()
 
     def calibration(self, steps: int) -> Iterable[Tensor]:
-        batches = itertools.islice(self._calibration or (), steps)
-        if not (images := [batch[0] if isinstance(batch, tuple | list) else batch for batch in batches]):
+        if not self._calibration:
             raise InputError("The recipe quantizes, so attach needs `calibration`: your training loader, for example.")
-        return images
+        return self._calibration[:steps]
 
     def require_teacher(self, epoch: float) -> None:
         if self._teacher is None:

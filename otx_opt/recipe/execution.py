@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from contextlib import suppress
 
 from otx_opt.errors import InputError, require_extra
 from otx_opt.modifiers.base import Pass
 from otx_opt.modifiers.passes.saving import METADATA_FILE, write_metadata
 from otx_opt.modifiers.quantization.aware_training import propose_as_it_is
+from otx_opt.modifiers.quantization.settings import QuantizationSettings
 from otx_opt.recipe.attached import OneShot
 from otx_opt.recipe.recipe import Recipe, Stage
 from otx_opt.recipe.timeline import BestCheckpoints, Timeline
@@ -42,7 +42,8 @@ def run_recipe(recipe: Recipe, job: Job) -> None:
         job.control.time_limit = math.inf
         name, technique = (RESULT, "the recipe") if complete else (UNFINISHED, "a part of the recipe")
         job.gate.standings.is_cut_short = not complete
-        job.gate.judge(name, lambda: propose_as_it_is(job, job.network, f"{technique} {recipe.options.name}"))
+        network, settings = job.network.revised(name), recipe.quantization or QuantizationSettings()
+        job.gate.judge(name, lambda: propose_as_it_is(job, network, f"{technique} {recipe.options.name}", settings))
 
 
 def run_stages(recipe: Recipe, job: Job) -> bool:
@@ -111,8 +112,8 @@ def _run_timeline(recipe: Recipe, stages: Sequence[Stage], job: Job) -> bool:
     targets = [each.target_epoch for each in recipe.timeline if each.target_epoch is not None]
     runner = _runner(job, name, hooks + ([BestCheckpoints(recipe)] if recipe.max_epochs else []), recipe.max_epochs)
     runner.seconds_kept_back = 3 * job.gate.baseline_seconds
-    with suppress(OutOfTime):
-        runner.run()
+    runner.ends_in_order = True
+    runner.run()
     if runner.step < runner.total_steps and not runner.should_stop:
         job.control.note(f"The time limit ended the recipe at epoch {runner.now:.3g} of {recipe.max_epochs}.")
         if job.baseline_epoch < math.inf and not job.gate.has_baseline:

@@ -47,6 +47,7 @@ def resolve_recipe(options: Hyperparameters, mode: str) -> Recipe:
         preset = options.job.preset or "dense_training" if mode == "train" else choose_preset(options)
         data = merged(read_preset(preset), data)
     recipe = Recipe.parse(data)
+    recipe.check_runnable()
     if recipe.timeline and options.learning_parameters.num_iters:
         raise InputError("This recipe gives its own epochs. Change them with --recipe-args, and not with num_iters.")
     if recipe.options.mode != mode and not all(stage.scheduled for stage in recipe.stages):

@@ -15,8 +15,9 @@ from pydantic import Field, model_validator
 from otx_opt.entities.hyperparameters import Hyperparameters
 from otx_opt.entities.schema import Options
 from otx_opt.errors import InputError
-from otx_opt.files import atomic_path
+from otx_opt.files import NUMBER, atomic_path
 from otx_opt.modifiers.base import Modifier, Pass, ScheduledModifier
+from otx_opt.modifiers.quantization.settings import QuantizationSettings
 from otx_opt.plugins import MODIFIERS
 from otx_opt.recipe.variables import RecipeArgs, Variables, with_args
 
@@ -103,7 +104,7 @@ class Recipe:
         """Reads a file or its text: ours, SparseML's, MASE's, or OTX's, whose part the hyperparameters choose."""
         from otx_opt.recipe.readers import read_recipe
 
-        return cls.parse(with_args(read_recipe(source, hyperparameters or Hyperparameters()), args))
+        return cls.parse(with_args(read_recipe(source, hyperparameters or Hyperparameters(), args), args))
 
     @classmethod
     def parse(cls, data: Mapping[str, Any]) -> Self:
@@ -171,8 +172,35 @@ class Recipe:
 
     @property
     def has_own_aim(self) -> bool:
-        """Whether its result is the model that its last stage leaves, rather than the fastest candidate."""
-        return any(stage.scheduled or stage.has_passes for stage in self.active_stages[-1:])
+        """Whether its result is the model that it leaves, rather than the fastest candidate."""
+        return bool(self.timeline or self.modifiers("pass")) and not any(each.proposes for each in self.modifiers())
+
+    @property
+    def quantization(self) -> QuantizationSettings | None:
+        """The settings of its last scheduled quantization."""
+        found = [each for each in self.timeline if isinstance(each, QuantizationSettings)]
+        return found[-1].settings() if found else None
+
+    def check_runnable(self) -> None:
+        """A model's history may hold sequences that one job cannot follow."""
+        if any(
+            each.settings() != self.quantization for each in self.timeline if isinstance(each, QuantizationSettings)
+        ):
+            raise InputError(
+                "The recipe quantizes twice, with other layers or settings. Give one modifier all its layers."
+            )
+        proposer = None
+        for stage in self.active_stages:
+            for key, modifier in zip(stage.keys, stage.modifiers, strict=True):
+                changes = isinstance(modifier, ScheduledModifier) or (
+                    isinstance(modifier, Pass) and modifier.changes_structure
+                )
+                if proposer and changes:
+                    raise InputError(
+                        f"'{key}' would change the model after '{proposer}' has made candidates, which would be lost. "
+                        f"Put '{proposer}' in a later stage. To quantize while training, use scheduled_quantization."
+                    )
+                proposer = proposer or (key if modifier.proposes else None)
 
     def attach(
         self,
@@ -194,9 +222,7 @@ class _Dumper(yaml.SafeDumper):
     """Quotes text that our loader would take for a number."""
 
 
-_Dumper.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"), "-+.0123456789"
-)
+_Dumper.add_implicit_resolver("tag:yaml.org,2002:float", NUMBER, "-+.0123456789")
 
 
 def _parse_stage(name: str, options: StageOptions, variables: Variables, place: str) -> Stage:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from otx_opt.errors import InputError, first_line, unknown_name
-from otx_opt.files import parse_yaml
+from otx_opt.files import NUMBER, parse_yaml
 
 _EVAL = re.compile(r"\s*eval\s*\((.*)\)\s*", re.DOTALL)
 _LONGEST = 500
@@ -79,6 +79,7 @@ class Variables:
                 result = value
             case ast.Name(name):
                 result = self._variable(name)
+                result = float(result) if isinstance(result, str) and NUMBER.match(result) else result
             case ast.BinOp(left, operation, right) if type(operation) in _OPERATORS:
                 result = _OPERATORS[type(operation)](self._number(left), self._number(right))
             case ast.UnaryOp(operation, operand) if type(operation) in _OPERATORS:
@@ -96,7 +97,7 @@ class Variables:
 
 def with_args(data: Mapping[str, Any], args: RecipeArgs | None) -> dict[str, Any]:
     """A recipe's data, with these values for its variables: at the top, and in each stage that has the name."""
-    values = _parse_args(args) if isinstance(args, str) else dict(args or {})
+    values = parse_args(args)
     stages = data["stages"] if isinstance(data.get("stages"), Mapping) else {}
     declared = {name for scope in (data, *stages.values()) for name in _variables_of(scope)}
     if unknown := [name for name in values if name not in declared]:
@@ -114,7 +115,9 @@ def _variables_of(scope: object) -> Mapping[str, Any]:
     return variables if isinstance(variables, Mapping) else {}
 
 
-def _parse_args(text: str) -> dict[str, Any]:
+def parse_args(text: RecipeArgs | None) -> dict[str, Any]:
+    if not isinstance(text, str):
+        return dict(text or {})
     if text.lstrip().startswith("{"):
         try:
             return json.loads(text)

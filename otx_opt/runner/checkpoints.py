@@ -36,11 +36,14 @@ class Checkpoints(Hook):
 
     def after_step(self, runner: Runner) -> None:
         # An epoch's last step waits for `on_epoch_end`, or a resumed run would skip that.
-        if runner.is_main and not runner.ends_epoch and time.monotonic() - self._saved_at > _CHECKPOINT_SECONDS:
+        if runner.is_main and not runner.ends_epoch and self._is_stale():
             self._save(runner, self._own_file(runner))
 
     def on_epoch_end(self, runner: Runner) -> None:
         self._save(runner, self._own_file(runner))
+
+    def _is_stale(self) -> bool:
+        return time.monotonic() - self._saved_at > _CHECKPOINT_SECONDS
 
     def _own_file(self, runner: Runner) -> Path:
         return runner.job.workspace.folder / "checkpoints" / f"{runner.name}.pth"
@@ -51,12 +54,12 @@ class Checkpoints(Hook):
     def _restore(self, runner: Runner, state: dict[str, Any]) -> None:
         runner.step, runner.seconds_used = state["step"], state["seconds_used"]
         runner.should_stop, runner.memory = state["should_stop"], state["memory"]
+        runner.restructured()
         runner.swap_average()  # it was saved while paused
         runner.module.to(runner.devices.device)  # the optimizer's state goes where the parameters are
         runner.optimizer.load_state_dict(state["optimizer"])
         runner.module.cpu()
         runner.devices.scaler.load_state_dict(state["scaler"])
-        runner.restructured()
 
     def _save(self, runner: Runner, file: Path) -> None:
         training = {
@@ -79,13 +82,22 @@ class NumberedCheckpoints(Checkpoints):
 
     def on_ready(self, runner: Runner) -> None:
         super().on_ready(runner)
-        config, self._first = runner.job.run_config, runner.step
-        lengths = [config.num_steps, config.num_epochs and config.num_epochs * runner.steps_per_epoch]
-        ends = [*(self._first + length for length in lengths if length), config.max_steps]
-        runner.total_steps = min(filter(None, ends), default=runner.total_steps)
-        if runner.total_steps <= self._first:
+        config = runner.job.run_config
+        lengths = [config.num_steps, config.num_epochs and config.num_epochs * runner.steps_per_epoch, config.max_steps]
+        # A run that was stopped is finished as it was planned. Any other counts its length from here.
+        plan = runner.memory.get("plan", {})
+        in_place = Path(str(config.checkpoint_path)).resolve().parent == Path(str(config.model_dir)).resolve()
+        if not (in_place and plan.get("lengths") == lengths and runner.step < plan["end"]):
+            ends = [*(runner.step + length for length in lengths[:2] if length), config.max_steps]
+            plan = {
+                "lengths": lengths,
+                "first": runner.step,
+                "end": min(filter(None, ends), default=runner.total_steps),
+            }
+        runner.memory["plan"], runner.total_steps, self._first = plan, plan["end"], plan["first"]
+        if runner.total_steps <= runner.step:
             limit = "max_steps" if config.max_steps else "the recipe's end"
-            raise InputError(f"The checkpoint is at step {self._first}, which reaches {limit} ({runner.total_steps}).")
+            raise InputError(f"The checkpoint is at step {runner.step}, which reaches {limit} ({runner.total_steps}).")
         runner.memory["scores"] = {}
         if config.save_initial_checkpoint and runner.is_main and runner.step not in config.checkpoints():
             self._save(runner, self._own_file(runner))
@@ -110,6 +122,9 @@ class NumberedCheckpoints(Checkpoints):
             self._save(runner, self._own_file(runner))
             for old in list(config.checkpoints().values())[: -config.max_checkpoints] if config.max_checkpoints else ():
                 old.unlink()
+            config.unfinished_checkpoint.unlink(missing_ok=True)
+        elif self._is_stale():
+            self._save(runner, config.unfinished_checkpoint)
 
     def _own_file(self, runner: Runner) -> Path:
         return Path(runner.job.run_config.model_dir or "", f"checkpoint_{runner.step}.mdl")

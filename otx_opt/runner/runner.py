@@ -78,6 +78,8 @@ class Runner(Loop):
         self.uses_labels = True
         self.learns_ranges = False
         """Of the quantizers."""
+        self.ends_in_order = self.devices.count > 1
+        """The time limit then ends the run after a step, and never interrupts a hook."""
         self.should_stop = False
         self.seconds_used = 0.0
         self.last_loss = math.nan
@@ -111,16 +113,18 @@ class Runner(Loop):
         return self.step % self.steps_per_epoch == 0 or self.position >= 1 or self.should_stop
 
     def run(self) -> None:
+        time_limit = self.job.control.time_limit
         try:
             self._prepare()
             while not self._has_ended():
                 self._train_epoch()
-            if "average" in self.memory:
-                swap_average(self.memory.pop("average"), self.module)
+            self.swap_average()
+            self.memory.pop("average", None)
             self._set_training(False)
             for hook in self.hooks if self.is_main else ():
                 hook.on_end(self)
         finally:
+            self.job.control.time_limit = time_limit
             self.module.cpu().eval()
             for hook in self.hooks:
                 hook.close()
@@ -142,6 +146,7 @@ class Runner(Loop):
     def swap_average(self) -> None:
         if "average" in self.memory:
             swap_average(self.memory["average"], self.module)
+            self.apply_masks()  # the last may be newer than the average
 
     def views(self, epoch: int, first_step: int = 0) -> Iterator[list[View]]:
         """An epoch's steps depend on nothing but the seed and the epoch, so a resumed run sees the same."""
@@ -198,8 +203,8 @@ class Runner(Loop):
         if options.ema_decay and "average" not in self.memory:
             self.memory["average"] = start_average(self.module)
         self._seconds_allowed = self.seconds_used + max(job.control.remaining - self.seconds_kept_back, 1e-3)
-        if self.devices.count > 1:
-            job.control.time_limit = math.inf  # `_has_ended` stops them all at one step
+        if self.ends_in_order:
+            job.control.time_limit = math.inf
         self._set_training(True)
 
     def _set_training(self, training: bool) -> None:
@@ -241,7 +246,10 @@ class Runner(Loop):
             hook.before_step(self)
         if not any(each.requires_grad for each in self.module.parameters()):
             raise InputError(f"At epoch {self.now:g}, the recipe leaves no parameter to train.")
-        replica = self._replica = self._replica if self._replica is not None else devices.replica(self.module)
+        # All processes must make a new one together, and only the first has paused.
+        if devices.from_main(lambda: self._replica is None) or self._replica is None:
+            self._replica = devices.replica(self.module)
+        replica = self._replica
         torch.manual_seed((self.job.options.job.seed * 1_000_003 + self.step) * devices.count + devices.index)
         self.optimizer.zero_grad()
         count = min(math.ceil(len(views) / self._options.batch_size), len(views) // self._fewest)

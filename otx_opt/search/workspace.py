@@ -36,6 +36,9 @@ class Workspace:
         (self.folder / "identity.json").unlink(missing_ok=True)
         shutil.rmtree(self.folder, ignore_errors=True)
 
+    def holds_long_work(self) -> bool:
+        return any((self.folder / name).exists() for name in ("checkpoints", "weights"))
+
     def release(self) -> None:
         self._lock.release()
         if not self.folder.exists():

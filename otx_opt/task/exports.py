@@ -6,7 +6,7 @@ from pathlib import Path
 from otx_opt.deploy.ir import ONNX_FILE, Description, entity_model
 from otx_opt.entities.model import ModelEntity, ModelPrecision
 from otx_opt.entities.report import Candidate, ExportRecord, Report
-from otx_opt.errors import BudgetNotMet, InputError
+from otx_opt.errors import BudgetNotMet, InputError, JobCancelled, first_line
 from otx_opt.exports.exporting import make_export
 from otx_opt.exports.formats import Source
 from otx_opt.files import atomic_path
@@ -23,14 +23,15 @@ def add_exports(job: Job, report: Report) -> None:
     shutil.rmtree(job.outputs / "exports", ignore_errors=True)
     if report.verdict != "accepted" or not job.options.job.exports:
         return
-    source = _source_of(job, report.lineage())
     for options in job.options.job.exports:
         staging = job.workspace.folder / "export"
         shutil.rmtree(staging, ignore_errors=True)
         try:
-            record = make_export(job, source, options, staging)
-        except InputError as error:
-            job.control.note(f"The {options.format} export failed. {error}")
+            record = make_export(job, _source_of(job, report.lineage()), options, staging)
+        except JobCancelled:
+            raise
+        except Exception as error:  # each exporter has its own
+            job.control.note(f"The {options.format} export failed. {first_line(error)}")
             continue
         if any(each.name == record.name for each in report.exports):
             record.name += f"-{len(report.exports) + 1}"
@@ -44,7 +45,7 @@ def add_exports(job: Job, report: Report) -> None:
 
 
 def export_alone(job: Job, recipe: Recipe, parent: ModelEntity | None, folder: Path) -> ExportRecord:
-    if parent and "SIMULATION" in (each.name for each in parent.optimization_methods):
+    if job.network.simulation or (parent and "SIMULATION" in (each.name for each in parent.optimization_methods)):
         raise InputError("This model is a simulation of other number formats, which no runtime has. Optimize it first.")
     score_original(job, parent)
     source, standings = _source_in(job, parent), job.gate.standings
@@ -56,7 +57,9 @@ def export_alone(job: Job, recipe: Recipe, parent: ModelEntity | None, folder: P
                 steps.insert(0, standings[steps[0].parent])
             source = _source_of(job, steps)
         else:
-            source = Source.of(job, job.network, source.is_quantized, source.settings)
+            source = Source.of(
+                job, job.network, source.is_quantized, _settings(job, []) if recipe.quantization else source.settings
+            )
     with atomic_path(folder) as staging:
         if not (record := make_export(job, source, job.options.job.exports[0], staging)).within_budget:
             raise BudgetNotMet(f"{_miss(job, record)} Nothing was written.")
@@ -65,8 +68,8 @@ def export_alone(job: Job, recipe: Recipe, parent: ModelEntity | None, folder: P
 
 def _source_in(job: Job, parent: ModelEntity | None) -> Source:
     if not parent or ModelPrecision.INT8 not in parent.precision:
-        return Source(job.network)
-    graph, settings = entity_model(parent), _settings(parent.report.lineage() if parent.is_optimized() else [])
+        return Source.of(job, job.network, False, _settings(job, []))
+    graph, settings = entity_model(parent), _settings(job, parent.report.lineage() if parent.is_optimized() else [])
     fits = ONNX_FILE not in parent.data_keys and Description.read(graph).preprocessing == job.network.preprocessing
     return Source(job.network, True, graph if fits else None, settings)
 
@@ -81,14 +84,15 @@ def _source_of(job: Job, lineage: list[Candidate]) -> Source:
         apply_simulation(network.torch_module, network.simulation)
     quantized = chosen.precision == "INT8"
     return Source(
-        network, quantized, graph if quantized and job.gate.runtime == "openvino" else None, _settings(lineage)
+        network, quantized, graph if quantized and job.gate.runtime == "openvino" else None, _settings(job, lineage)
     )
 
 
-def _settings(lineage: list[Candidate]) -> QuantizationSettings:
+def _settings(job: Job, lineage: list[Candidate]) -> QuantizationSettings:
     """Those that the model was quantized with, float layers included."""
     details = {key: value for step in lineage for key, value in step.details.items()}
-    settings = QuantizationSettings(**details.get("quantization", {}))
+    scheduled = None if "quantization" in details else Recipe.load(job.history_text).quantization
+    settings = scheduled or QuantizationSettings(**details.get("quantization", {}))
     return settings.model_copy(update={"ignore": settings.ignore + details.get("float_layers", [])})
 
 

@@ -1,18 +1,21 @@
 """Builds a job's model, and brings the dataset's classes into its order."""
 
 import math
+import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from otx_opt.data.images import open_picture
 from otx_opt.entities.dataset import DatasetEntity
-from otx_opt.entities.environment import TaskEnvironment
+from otx_opt.entities.environment import ModelTemplate, TaskEnvironment
 from otx_opt.entities.preprocessing import Preprocessing
 from otx_opt.errors import InputError
 from otx_opt.network.checkpoint import find_checkpoint, network_in
+from otx_opt.network.edits import Edits
 from otx_opt.network.network import Network
 from otx_opt.network.storage import restore_network
 from otx_opt.problem import Problem
@@ -41,6 +44,7 @@ def load_inputs(
     trains: bool = False,
     may_train_head: bool = False,
     quantizers: bool = False,
+    confined: bool = False,
 ) -> Inputs:
     """A model that `trains` gets the data's classes. One that only `may_train_head` does if its own do not fit."""
     template, parent = environment.model_template, environment.model
@@ -48,29 +52,48 @@ def load_inputs(
     dataset = problem.configure(dataset, options)
     own_model: Any = str(template.model) if isinstance(template.model, Path) else template.model
 
-    def fitted(network: Network, history: str | None = None, has_new_head: bool = False) -> Inputs:
-        matched = _fit(problem, environment, network, dataset, is_stored=history is not None)
-        return Inputs(network, matched, Recipe.load(history) if history else None, has_new_head)
-
+    if parent and parent.task != problem.name:
+        raise InputError(f"The entity is for the task '{parent.task}', not '{problem.name}'.")
+    if parent and template.weights:
+        raise InputError("A model entity brings its own weights. Give either the entity or the weights.")
+    # Of a stranger's checkpoint only the tensors count, since its structure names things to load.
+    checkpoint = find_checkpoint(Path(template.weights)) if template.weights and not confined else None
+    stored, history = None, None
     if parent:
-        if parent.task != problem.name:
-            raise InputError(f"The entity is for the task '{parent.task}', not '{problem.name}'.")
-        if template.weights:
-            raise InputError("A model entity brings its own weights. Give either the entity or the weights.")
-        network = restore_network(parent, problem, own_model, quantizers=quantizers)
-        return fitted(network, parent.get_data(RECIPE_FILE).decode() + "\n")
-    checkpoint = find_checkpoint(Path(template.weights)) if template.weights else None
+        stored = restore_network(parent, problem, own_model, quantizers=quantizers)
+        history = Recipe.load(parent.get_data(RECIPE_FILE).decode() + "\n")
+    elif checkpoint:
+        stored = network_in(checkpoint, problem, own_model, quantizers=quantizers)
+        history = Recipe.load(f"{checkpoint.get('history')}\n")  # with a line break, it is never a path
+
     try:
-        if checkpoint:
-            network = network_in(checkpoint, problem, own_model, quantizers=quantizers)
-            return fitted(network, f"{checkpoint.get('history')}\n")  # with a line break, it is never a path
-        if not trains:
-            return fitted(problem.load_network(template))
+        if stored or not trains:
+            network = stored or problem.load_network(template)
+            return Inputs(network, _fit(problem, environment, network, dataset, is_stored=bool(stored)), history)
     except InputError:
-        if not (trains or may_train_head):
+        if not (trains or may_train_head) or (stored and stored.module is None):
             raise
     classes = len((environment.label_schema or dataset.label_schema).labels)
-    return fitted(problem.load_network(template, new_head=classes), has_new_head=True)
+    network = _with_new_head(problem, stored, own_model, classes) if stored else problem.load_network(template, classes)
+    if stored or not trains:
+        network.notes.append("The model's classes are not the data's, so it gets a new head.")
+    return Inputs(network, _fit(problem, environment, network, dataset, is_stored=bool(stored)), history, True)
+
+
+def _with_new_head(problem: Problem, stored: Network, own_model: Any, classes: int) -> Network:
+    """Its task builds it again, as from any weights. It keeps its preprocessing and its zeros."""
+    source, name = (stored.architecture.get(key) for key in ("source", "name"))
+    if own_model is None and (source is None or stored.edits != Edits()):
+        raise InputError("This model has other classes than the data, and cannot be given a new head.")
+    with tempfile.TemporaryDirectory() as folder:
+        torch.save(stored.torch_module.state_dict(), file := Path(folder, "weights.pth"))
+        network = problem.load_network(
+            ModelTemplate(f"{source}:{name}" if own_model is None else own_model, file), classes
+        )
+    network.preprocessing, network.has_own_preprocessing, network.shorter_side = stored.preprocessing, True, None
+    weights = dict(network.torch_module.named_parameters())
+    network.sparse = [name for name in stored.sparse if name in weights and not weights[name].all()]
+    return network
 
 
 def _fit(

@@ -57,7 +57,16 @@ def open_job(
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(options.job.seed)
         trains_first = may_train and recipe.dense_epochs > 0 and bool(recipe.active_stages[0].scheduled)
-        inputs = load_inputs(problem, environment, dataset, trains=mode == "train", may_train_head=trains_first)
+        inputs = load_inputs(
+            problem,
+            environment,
+            dataset,
+            trains=mode == "train",
+            may_train_head=trains_first,
+            # An entity's INT8 is in its IR. A checkpoint has only its quantizers.
+            quantizers=mode == "export" and environment.model is None,
+            confined=parameters.confined,
+        )
         network, dataset = inputs.network, inputs.dataset
         splits = make_splits(
             dataset, options.job.seed, lambda hashes, total: control.track("Checking images", hashes, total)
@@ -112,7 +121,8 @@ def open_job(
                 check_export_options(job, export)
             yield job
         except InputError:
-            workspace.discard()  # other input makes it another job
+            if not workspace.resumed and not workspace.holds_long_work():
+                workspace.discard()  # other input makes it another job
             raise
         finally:
             workspace.release()
@@ -121,7 +131,7 @@ def open_job(
 def score_original(job: Job, parent: ModelEntity | None) -> None:
     """The baseline is the first ancestor, so that the drops of successive jobs add up to one budget."""
     check_export(job)
-    if parent and BASELINE_FOLDER + IR_FILES[0] in parent.data_keys:
+    if parent and not job.baseline_epoch and BASELINE_FOLDER + IR_FILES[0] in parent.data_keys:
         graph, onnx = entity_model(parent, BASELINE_FOLDER), None
         if job.gate.runtime != "openvino":
             if BASELINE_FOLDER + ONNX_FILE not in parent.data_keys:
@@ -130,8 +140,7 @@ def score_original(job: Job, parent: ModelEntity | None) -> None:
         job.gate.set_baseline(graph, Description.read(graph).preprocessing, onnx)
     elif job.baseline_epoch and not job.workspace.candidate_folder(BASELINE).exists():
         job.control.note(
-            "The model's classes are not the data's, so it gets a new head. The original that the budget counts from "
-            f"is the model at epoch {job.baseline_epoch:g}, before the recipe compresses it."
+            f"The budget counts from the model at epoch {job.baseline_epoch:g}, before the recipe compresses it."
         )
         return
     else:

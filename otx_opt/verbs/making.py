@@ -103,17 +103,24 @@ def transform(
 
     `out` gets the passes' files, and the entity as `transformed_ckpt`.
     """
-    if out:
-        check_new_folder(Path(out))
-    entity = optimize(model, data, recipe=config, max_drop=max_drop, **arguments)
-    if out:
-        with atomic_path(Path(out).resolve()) as staging:
-            for key in [key for key in entity.data_keys if key.startswith("passes/")]:
-                (file := staging / key.removeprefix("passes/")).parent.mkdir(parents=True, exist_ok=True)
-                file.write_bytes(entity.get_data(key))
-                entity.delete_data(key)
-            entity.save(staging / TRANSFORMED)
-        entity.folder = Path(out).resolve() / TRANSFORMED
+    if not out:
+        return optimize(model, data, recipe=config, max_drop=max_drop, **arguments)
+    check_new_folder(folder := Path(out).resolve())
+    shutil.rmtree(whole := folder.with_name(f".{folder.name}.whole"), ignore_errors=True)
+    try:
+        entity = optimize(model, data, recipe=config, max_drop=max_drop, out=whole, **arguments)
+    except BudgetNotMet:
+        if whole.exists():
+            whole.replace(folder)
+        raise
+    with atomic_path(folder) as staging:
+        for key in [key for key in entity.data_keys if key.startswith("passes/")]:
+            (file := staging / key.removeprefix("passes/")).parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(entity.get_data(key))
+            entity.delete_data(key)
+        entity.save(staging / TRANSFORMED)
+    entity.folder = folder / TRANSFORMED
+    shutil.rmtree(whole)
     return entity
 
 

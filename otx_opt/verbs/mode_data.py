@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from otx_opt.data.splits import make_splits
 from otx_opt.entities.dataset import DatasetEntity, Subset
 from otx_opt.entities.params import InputSection, Params
 from otx_opt.errors import InputError
@@ -31,15 +32,18 @@ def data_source(function: ParamsFunction | None, given: dict[str, Any], section:
     return source.dataset
 
 
-def dataset_for(task: type[BaseTask], params: Params, training: Any, evaluation: Any) -> DatasetEntity:
+def dataset_for(task: type[BaseTask], params: Params, training: Any, evaluation: Any, seed: int) -> DatasetEntity:
     config, labels = params.runconfig, params.model.labels
-    if (training if config.trains else evaluation) is None:
+    if training is None and (config.trains or evaluation is None):
         raise InputError(f"The mode {config.mode} needs {'train' if config.trains else 'eval'}_input.data_dir.")
-    if config.mode == "train_and_eval" and evaluation is None:
-        raise InputError("The mode train_and_eval needs evaluation data.")
-    is_shared = isinstance(training, str | Path | Download) and training == evaluation
-    if training is not None and (evaluation is None or is_shared):
+    if evaluation is None:
         dataset = open_dataset(task, training, labels)
+        if not dataset.get_subset(Subset.VALIDATION).items and (config.eval_steps or not config.trains):
+            aside = set(
+                make_splits(dataset, seed, lambda hashes, _: hashes).validation
+            )  # the very ones that training took
+            items = [replace(item, subset=Subset.VALIDATION) if item in aside else item for item in dataset]
+            dataset = replace(dataset, items=items)
     elif training is None:
         dataset = _as_validation(open_dataset(task, _named("val", evaluation), labels))
     elif isinstance(training, str | Path | Download):

@@ -16,7 +16,7 @@ from otx_opt.entities.dataset import DatasetEntity
 from otx_opt.entities.environment import OptimizationParameters
 from otx_opt.entities.hyperparameters import Hyperparameters
 from otx_opt.entities.model import ModelEntity
-from otx_opt.entities.params import LOADER_KEYS, Params
+from otx_opt.entities.params import LOADER_KEYS, Params, with_paths_from
 from otx_opt.entities.run_config import RunConfig
 from otx_opt.entities.schema import merged
 from otx_opt.errors import InputError, some_of
@@ -84,10 +84,14 @@ def run(
     task = TASKS.load(parsed.model.task or getattr(as_entity(model), "task", "classification"))
     training = data_source(train_data_fn, given, parsed.train_input) if config.trains else None
     evaluation = data_source(eval_data_fn, given, parsed.eval_input)
-    if evaluation is None and not train_data_fn:
-        evaluation = data_source(None, given, parsed.train_input)
-    dataset = dataset_for(task, parsed, training, evaluation)
     options = merged(merged(merged({}, parsed.hyperparameters), parsed.as_hyperparameters()), options or {})
+    # Without data of its own, evaluation takes the validation split of the training data.
+    if not eval_data_fn and not train_data_fn and parsed.eval_input.data_dir in (None, parsed.train_input.data_dir):
+        training, evaluation = training or evaluation or data_source(None, given, parsed.train_input), None
+    elif evaluation is None and config.mode != "train":
+        raise InputError(f"The mode {config.mode} needs evaluation data.")
+    seed = Hyperparameters.parse({"job": options.get("job", {})}).job.seed
+    dataset = dataset_for(task, parsed, training, evaluation, seed)
     if config.trains:
         return _train(model, task, dataset, parsed, options, given, out, parameters or OptimizationParameters())
     return _evaluate(model, task, dataset, parsed, options, given)
@@ -132,10 +136,9 @@ def _train(
     start = _start_checkpoint(config)
     if config.is_pretrained_checkpoint:
         weights, start = str(start), None
-    recipe = _recipe_for(params, config, start)
-    config = config.model_copy(update={"checkpoint_path": start and str(start)})
-    options = with_recipe(options, recipe, None)
+    options = _with_its_recipe(params, options, start)
     with _own_folder(config, given, options):
+        config = config.model_copy(update={"checkpoint_path": start and str(start)})
         arguments = {"weights": weights, "task": task.name, "teacher": params.model.teacher, "options": options}
         entity = train(model, dataset, **arguments, parameters=replace(parameters, run_config=config, resume=False))  # type: ignore[arg-type]
         if not is_main_process():
@@ -149,14 +152,17 @@ def _start_checkpoint(config: RunConfig) -> Path | None:
     existing = list(config.checkpoints().values())
     if config.checkpoint_path:
         return local_file(config.checkpoint_path)
+    if config.trains and config.unfinished_checkpoint.exists() and config.autoload_last_checkpoint:
+        # A kill may fall between writing a numbered one and deleting this.
+        existing = sorted([*existing[-1:], config.unfinished_checkpoint], key=lambda file: file.stat().st_mtime)
     return existing[-1] if existing and config.autoload_last_checkpoint else None
 
 
-def _recipe_for(params: Params, config: RunConfig, start: Path | None) -> Recipe:
+def _with_its_recipe(params: Params, options: dict[str, Any], start: Path | None) -> dict[str, Any]:
     """A run that goes on from a checkpoint goes on with its recipe."""
     from otx_opt.network.checkpoint import read_checkpoint
 
-    saved = read_checkpoint(start) if start else {}
+    config, saved = params.runconfig, read_checkpoint(start) if start else {}
     if start and "training" not in saved:
         raise InputError(f"{start} holds no optimizer. To start from it, set runconfig.is_pretrained_checkpoint.")
     # The other processes may come here when the first has already begun to save.
@@ -167,9 +173,9 @@ def _recipe_for(params: Params, config: RunConfig, start: Path | None) -> Recipe
             "Name another model_dir, or go on from the last by leaving checkpoint_path out."
         )
     stored = Recipe.load(f"{saved['recipe']}\n") if saved else None
-    recipe = (
-        Recipe.load(params.recipe, params.recipe_args) if params.recipe else stored or Recipe.parse(_PLAIN_TRAINING)
-    )
+    source = params.recipe or stored or Recipe.parse(_PLAIN_TRAINING)
+    options = with_recipe(options, source, params.recipe_args if params.recipe else None)
+    recipe = Recipe.parse(options["recipe"])
     if len(recipe.timeline) < len(recipe.modifiers()):
         raise InputError("With a model_dir, a recipe may hold only scheduled modifiers.")
     if stored and stored.timeline != recipe.timeline:
@@ -179,7 +185,7 @@ def _recipe_for(params: Params, config: RunConfig, start: Path | None) -> Recipe
         )
     if not config.sets_length and not recipe.max_epochs:
         raise InputError("runconfig needs one of num_epochs, num_steps and max_steps.")
-    return recipe
+    return options
 
 
 def _evaluate(
@@ -226,7 +232,8 @@ def _own_folder(
         return
     folder = Path(str(config.model_dir), str(config.mode))
     hyperparameters = Hyperparameters.parse(options).model_dump(mode="json", exclude={"recipe"})
-    resolved = given | {"runconfig": config.model_dump(mode="json"), "hyperparameters": hyperparameters}
+    resolved = with_paths_from(Path.cwd(), given)
+    resolved |= {"runconfig": config.model_dump(mode="json"), "hyperparameters": hyperparameters}
     folder.mkdir(parents=True, exist_ok=True)
     try:
         held = FileLock(folder.parent / ".lock" if lock else folder / ".lock").acquire(blocking=False)

@@ -97,6 +97,9 @@ def test_the_form_follows_the_task_and_puts_errors_beside_their_fields(page):
     )
     page.locator(".drop").first.dispatch_event("drop", {"dataTransfer": dropped})
     expect(error_of(page, "Dataset")).to_contain_text("zip")
+    page.locator(".drop").last.dispatch_event("drop", {"dataTransfer": dropped})
+    page.get_by_role("button", name="Start the job").click()
+    expect(page.locator("[aria-invalid=true]")).to_have_count(1)
 
 
 def test_from_upload_to_download(page, server, data, timm_weights, tmp_path):

@@ -46,6 +46,7 @@ class _Reporter(logging.Handler):
         self._update.progress = percent
 
     def update_step(self, name: str, done: int, total: int) -> None:
+        name = without_paths(name, self._folders)
         is_new = name != self._update.step
         self._update.step, self._update.done, self._update.total = name, done, total
         if is_new:

@@ -33,6 +33,7 @@ export async function uploadField(kind, task, onChange) {
   const select = el("select", { onchange: () => showChosen() });
   const chosen = () => known.find((each) => each.id === select.value);
   let sending = Promise.resolve();
+  let failure;
 
   function showChosen() {
     fill(found, chosen() && describe(chosen()));
@@ -50,7 +51,7 @@ export async function uploadField(kind, task, onChange) {
   async function send(pending) {
     const [errors, bar] = [box.querySelector(":scope > .error"), el("progress", { "aria-label": "Upload" })];
     errors.textContent = "";
-    select.ariaInvalid = null;
+    select.ariaInvalid = failure = null;
     list();
     fill(found, bar);
     try {
@@ -59,7 +60,7 @@ export async function uploadField(kind, task, onChange) {
       known.unshift(await upload(path, fields, showShare));
       list(known[0].id);
     } catch (error) {
-      errors.textContent = error.message;
+      errors.textContent = failure = error.message;
     }
     showChosen();
   }
@@ -94,5 +95,13 @@ export async function uploadField(kind, task, onChange) {
   );
   const box = field(kind, label, select, "", [zone, select, found]);
   list();
-  return { box, chosen, list, settled: () => sending };
+
+  /** A job must not start without weights that the user believes it has. Once told, they may go on without. */
+  async function settled() {
+    await sending;
+    const message = !chosen() && failure;
+    failure = null;
+    if (message) throw Object.assign(new Error(message), { errors: [{ field: kind, message }] });
+  }
+  return { box, chosen, list, settled };
 }

@@ -20,6 +20,7 @@ _TOLERANCE = 1e-4
 
 
 def fuse(job: Job) -> None:
+    rounded = {entry.get("layer") for step in job.network.simulation for entry in step["data"].get("nodes", ())}
     with changing(job) as network:
         calls = network.calls(_CONVOLUTIONS | nn.modules.batchnorm._BatchNorm)
         once = {name for name, count in Counter(call.name for call in calls).items() if count == 1}
@@ -30,7 +31,9 @@ def fuse(job: Job) -> None:
             if getattr(call.layer, "running_mean", None) is not None
             and {sources.get(id(call.inputs[0])), call.name} <= once
         ]
-        sound = _sound_pairs(network, pairs, network.run(network.example_input().numpy()))
+        # Folding would move a weight to another value of its simulated format.
+        plain = [pair for pair in pairs if not rounded.intersection(pair)]
+        sound = _sound_pairs(network, plain, network.run(network.example_input().numpy()))
         _fold(network, sound)
     if skipped := [norm for convolution, norm in pairs if (convolution, norm) not in sound]:
         job.control.note(f"These batch norms were not fused, since that would change the outputs: {some_of(skipped)}.")

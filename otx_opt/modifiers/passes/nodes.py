@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from otx_opt.errors import InputError
+from otx_opt.errors import InputError, some_of
 from otx_opt.modifiers.base import Pass
 from otx_opt.network.edits import FusedNorm, is_inside
 from otx_opt.network.network import Network
@@ -66,6 +66,25 @@ def nodes_of(network: Network, options: Pass) -> list[Node]:
     nodes: dict[str, Node] = {}
     watch_nodes(network, options, [network.example_input()], lambda node, *_: nodes.__setitem__(node.name, node))
     return list(nodes.values())
+
+
+@torch.no_grad()
+def check_nodes(job: Job, options: Pass) -> None:
+    """Refuses a graph that is not the model, and names the weights that no node has."""
+    module, images = job.network.torch_module.eval(), job.network.example_input()
+    nodes = nodes_of(job.network, options)
+    if options.style == "graph" and not options.cf_args:
+        traced = graph_of(module, {}).forward(images)
+        if isinstance(traced, Tensor) and not torch.allclose(traced, module(images), 1e-3, 1e-4):
+            raise InputError('The graph that torch.fx traces gives other outputs than the model. Set style = "module".')
+    covered = {node.layer for node in nodes if node.macs}
+    weighted = nn.Linear | nn.Conv1d | nn.Conv2d | nn.MultiheadAttention
+    if hidden := [
+        name for name, layer in module.named_modules() if isinstance(layer, weighted) and name not in covered
+    ]:
+        job.control.note(
+            f"Passes do not see the weights of these, which are not called as layers: {some_of(hidden, 4)}."
+        )
 
 
 @torch.no_grad()

@@ -150,9 +150,11 @@ FORMATS: dict[str, type[NumberFormat]] = {
 
 def formats_in(config: dict[str, Any], place: str = "") -> dict[str, NumberFormat]:
     """By operand, from a flat table such as `name`, `weight_width`, `data_in_width`. Empty leaves a node alone."""
-    name = str(config.get("name") or "NA").strip().lower()
-    if name == "na" or config.get("bypass") in (True, 1):
+    name = str(config.get("name", "")).strip().lower()
+    if not config or name in ("na", "none") or config.get("bypass") in (True, 1):
         return {}
+    if not name:
+        raise InputError(f"{place}name is required. Valid: NA, {', '.join(FORMATS)}.")
     if name not in FORMATS:
         raise InputError(f"{place}name: otx-opt does not simulate '{name}'. Valid: {', '.join(FORMATS)}.")
     fields = {f"{operand}_{key}": (operand, key) for operand in OPERANDS for key in FORMATS[name].model_fields}

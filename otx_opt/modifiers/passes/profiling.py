@@ -23,6 +23,7 @@ Kind = Literal[
     "record", "variance_online", "variance_precise", "range_n_sigma", "range_min_max", "range_quantile", "abs_mean"
 ]
 _SAMPLED_VALUES = 2**16
+_FEWEST_ROWS, _WIDEST_SAMPLE = 512, 4096
 _RECORDED_VALUES = 256
 
 
@@ -41,7 +42,7 @@ class Stream:
         """Without `batches`, it gets one tensor, and keeps it whole."""
         self._kind, self._options, self._batches = kind, options, batches
         self._random, self._sample = np.random.default_rng(0), list[np.ndarray]()
-        self._count = 0
+        self._count = self._seen = 0
         self._mean: Any = 0.0
         self._squares: Any = 0.0
         self._least: Any = np.inf
@@ -50,8 +51,7 @@ class Stream:
     def add(self, values: np.ndarray) -> None:
         rows = self._rows(np.abs(values) if self._options.abs or self._kind == "abs_mean" else values)
         if self._kind in ("range_quantile", "record"):
-            wanted = math.ceil(_SAMPLED_VALUES / rows[0].size / self._batches) if self._batches else len(rows)
-            self._sample.append(rows if wanted >= len(rows) else rows[self._random.integers(len(rows), size=wanted)])
+            self._keep_some(rows)
         elif self._kind == "range_min_max":
             self._least, self._most = np.minimum(self._least, rows.min(0)), np.maximum(self._most, rows.max(0))
         else:
@@ -80,6 +80,19 @@ class Stream:
             found = {"min": least, "max": most, "range": most - least}
         return {key: np.asarray(value).tolist() for key, value in found.items()} | {"count": self._count}
 
+    def _keep_some(self, rows: np.ndarray) -> None:
+        if not self._batches:
+            self._sample.append(rows)
+            return
+        if rows[0].size > _WIDEST_SAMPLE:
+            raise InputError(
+                f"{self._kind}: dims leaves {rows[0].size:,} values apart, and the limit is {_WIDEST_SAMPLE:,}."
+            )
+        # Each batch gets its share of a fixed number of rows, which may be none.
+        total, self._seen = max(_SAMPLED_VALUES // rows[0].size, _FEWEST_ROWS), self._seen + 1
+        wanted = math.ceil(total * self._seen / self._batches) - math.ceil(total * (self._seen - 1) / self._batches)
+        self._sample.append(rows if wanted >= len(rows) else rows[self._random.integers(len(rows), size=wanted)])
+
     def _rows(self, values: np.ndarray) -> np.ndarray:
         dims = self._options.dims
         if dims != "all" and not all(-values.ndim <= axis < values.ndim for axis in dims):
@@ -105,6 +118,7 @@ class ProfileStatistics(Pass):
     profile_output_activation: bool = False
 
     def check(self, job: Job) -> None:
+        super().check(job)
         nodes = self.nodes(job)
         for targets, pool in (
             (self.target_weight_nodes, [node for node in nodes if node.parameters]),
@@ -121,8 +135,13 @@ class ProfileStatistics(Pass):
 
         network, count = job.network, min(self.num_samples, len(job.splits.train))
         streams: dict[tuple[str, str, Kind], Stream] = {}
+        shapes: dict[tuple[str, str], object] = {}
 
         def add(node: Node, operand: str, values: Tensor, batches: int | None) -> None:
+            if (
+                shapes.setdefault((node.name, operand), values.shape) != values.shape
+            ):  # one layer, called in several places
+                operand += "_" + "x".join(map(str, values.shape))
             for kind, options in (self.activation_statistics if batches else self.weight_statistics).items():
                 if (node.name, operand, kind) not in streams:
                     streams[node.name, operand, kind] = Stream(kind, options, batches)

@@ -53,6 +53,7 @@ class SimulateFormats(Pass):
         return self
 
     def check(self, job: Job) -> None:
+        super().check(job)
         nodes = [node for node in self.nodes(job) if node.operation in OPERATIONS]
         unmatched = [each.select for each in self.selectors if not any(self._matches(each, node) for node in nodes)]
         valid = dict.fromkeys(node.operation if self.by == "type" else node.name for node in nodes)

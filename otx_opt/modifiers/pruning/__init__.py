@@ -21,6 +21,7 @@ class Pruning(Modifier):
     kind: ClassVar[str] = "pruning"
     needs_torch_model: ClassVar[bool] = True
     changes_structure: ClassVar[bool] = True
+    proposes: ClassVar[bool] = True
 
     quantize: bool = True
     """Judge candidates in INT8, with the best settings that the earlier stages found."""

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 class _Quantizing(Modifier):
     kind: ClassVar[str] = "quantization"
     changes_structure: ClassVar[bool] = True
+    proposes: ClassVar[bool] = True
 
 
 class Quantize(_Quantizing, QuantizationSettings):
@@ -31,7 +32,7 @@ class Quantize(_Quantizing, QuantizationSettings):
     def apply(self, job: Job) -> None:
         from otx_opt.modifiers.quantization.post_training import judge_first
 
-        judge_first(job, QuantizationSettings(**self.model_dump()))
+        judge_first(job, self.settings())
 
 
 class TuneQuantization(_Quantizing):

@@ -58,11 +58,14 @@ def calibrate_quantizers(
     with_quantizers(module, quantizer_config(quantized), quantized.state_dict())
 
 
-def propose_as_it_is(job: Job, network: Network, technique: str, parent: str | None = None) -> Proposal:
+def propose_as_it_is(
+    job: Job, network: Network, technique: str, settings: QuantizationSettings, parent: str | None = None
+) -> Proposal:
+    """`settings` are those of any quantizers that it has."""
     if job.gate.runtime != "openvino" and hasattr(network.module, QUANTIZERS):
         # ONNX Runtime needs quantizers in other places, so the trained weights are calibrated again.
         plain = network.revised(network.revision, module=without_quantizers(network.torch_module))
-        return Proposal(quantize(job, plain, best_settings(job)[1]), network, technique, parent)
+        return Proposal(quantize(job, plain, settings), network, technique, parent)
     job.control.step("Exporting to OpenVINO")
     return Proposal(network.export(), network, technique, parent)
 
@@ -78,7 +81,7 @@ class AwareTrainingHook(Hook):
             each for each in standings if "float_layers" in each.details and standings.goal.fast_enough(each)
         ]
         start = min(partly_float, key=lambda each: each.distance, default=start)
-        self._parent = start.name if start else None
+        self._parent, self._settings = start.name if start else None, settings
         count = settings.calibration_images or job.options.pot_parameters.stat_subset_size
         float_layers = start.details.get("float_layers", []) if start else []
         calibrate_quantizers(
@@ -93,7 +96,7 @@ class AwareTrainingHook(Hook):
         job, name = runner.job, f"{runner.name}-epoch{runner.epoch}"
         technique = f"quantization-aware training, epoch {runner.epoch}"
         candidate = job.gate.judge(
-            name, lambda: propose_as_it_is(job, job.network.revised(name), technique, self._parent)
+            name, lambda: propose_as_it_is(job, job.network.revised(name), technique, self._settings, self._parent)
         )
         record_epoch(runner, -candidate.distance)
         if job.gate.standings.qualifying():

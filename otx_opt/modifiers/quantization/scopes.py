@@ -83,7 +83,13 @@ def _outside(
     scope: Scope, everything: set[Any], found: dict[str, set[Any]], names: Collection[str], strict: bool
 ) -> set[Any]:
     if strict and scope.strict:
-        refuse_unmatched("layer", [entry for entry, matched in found.items() if not matched], names)
+        # To ignore one of PyTorch's classes is no mistake, even in a model without it.
+        moot = {entry for entry in scope.ignore if isinstance(getattr(nn, entry, None), type)}
+        refuse_unmatched(
+            "layer", [entry for entry, matched in found.items() if not matched and entry not in moot], names
+        )
+    if strict and not any(found[entry] for entry in scope.only):
+        refuse_unmatched("layer", scope.only, names)
     inside = set().union(*(found[entry] for entry in scope.only)) if scope.only else everything
     return everything - inside.difference(*(found[entry] for entry in scope.ignore))
 

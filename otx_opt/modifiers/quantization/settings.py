@@ -38,3 +38,7 @@ class QuantizationSettings(Scope):
     """7-bit weights. Without VNNI instructions, sums of 8-bit products can saturate."""
     smooth_quant_alpha: float = Field(0.95, ge=0, le=1)
     """For transformers: how much of the activations' spread SmoothQuant moves into the weights."""
+
+    def settings(self) -> "QuantizationSettings":
+        """Without the other fields of a modifier that extends this."""
+        return QuantizationSettings(**self.model_dump(include=set(QuantizationSettings.model_fields)))

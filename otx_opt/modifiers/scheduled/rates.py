@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, model_validator
 
-from otx_opt.entities.schema import AnyCase, Options
+from otx_opt.entities.schema import Options
 from otx_opt.errors import InputError
 from otx_opt.modifiers.base import Epoch, ScheduledModifier
 
@@ -34,11 +34,13 @@ class OptimizerSetting(ScheduledModifier):
             raise InputError(f"param_groups is {self.param_groups}, but the optimizer has {count}, counted from 0.")
 
     def advance(self, loop: Loop) -> None:
-        if loop.is_due(self.start, self.start if self.acts_once else self.end):
-            loop.memory.setdefault("scheduled_settings", {})[self.key] = True
-            for index, group in enumerate(loop.optimizer.param_groups):
-                if index in self.param_groups or not self.param_groups:
-                    group[self.key] = self.value_at(min(loop.now, self.end))
+        if not loop.is_due(self.start, self.start if self.acts_once else self.end):
+            return
+        # By group, the start of the modifier that set it last. One that began later takes over for good.
+        starts = loop.memory.setdefault("scheduled_settings", {}).setdefault(self.key, {})
+        for index, group in enumerate(loop.optimizer.param_groups):
+            if (index in self.param_groups or not self.param_groups) and self.start >= starts.get(index, 0):
+                group[self.key], starts[index] = self.value_at(min(loop.now, self.end)), self.start
 
 
 class SetLearningRate(OptimizerSetting):
@@ -62,7 +64,7 @@ class SetWeightDecay(OptimizerSetting):
 
 
 class LearningRateFunction(OptimizerSetting):
-    lr_func: Annotated[Literal["linear", "cosine", "cyclic_linear"], AnyCase]
+    lr_func: Literal["linear", "cosine", "cyclic_linear"]
     init_lr: Rate
     final_lr: Rate
     start_epoch: Epoch = Field()

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from otx_opt.entities.schema import AnyCase, Options
+from otx_opt.entities.schema import Options
 from otx_opt.errors import InputError
 from otx_opt.modifiers.base import Epoch, ScheduledModifier
 from otx_opt.modifiers.selectors import ALL_PRUNABLE, Params, select_parameters
@@ -62,7 +62,7 @@ class _Gradual(ScheduledModifier):
     end_epoch: float = Field(ge=0, le=1e6)
     update_frequency: float
     """In epochs. -1 is every step."""
-    inter_func: Annotated[Literal["linear", "cubic", "inverse_cubic"], AnyCase] = "cubic"
+    inter_func: Literal["linear", "cubic", "inverse_cubic"] = "cubic"
     leave_enabled: bool = True
     """Go on holding the zeros after the end."""
 
@@ -151,7 +151,7 @@ class StructuredSparsity(_Gradual):
     """Zeroes whole filters or input channels by their L2 norm. `filter_pruning` takes them out for real."""
 
     params: Params = Field(default_factory=lambda: [ALL_PRUNABLE])
-    mask_type: Annotated[Literal["filter", "channel"], AnyCase] = "filter"
+    mask_type: Literal["filter", "channel"] = "filter"
     param_groups: list[Params] = Field(default_factory=list)
     """Parameters that lose the same filters or channels."""
 

@@ -29,19 +29,22 @@ class TrainableParams(ScheduledModifier):
     trainable: bool
     params_strict: bool = True
 
-    @property
-    def identifier(self) -> str:
-        """Thawing comes second, so that it can make an exception to a freeze."""
-        return f"Trainable{self.trainable}{super().identifier}"
-
     def prepare(self, loop: Loop) -> None:
-        chosen = select_parameters(loop.module, self.params, strict=self.params_strict)
-        loop.memory.setdefault(self.identifier, {name: each.requires_grad for name, each in chosen.items()})
+        for name, parameter in select_parameters(loop.module, self.params, strict=self.params_strict).items():
+            loop.memory.setdefault("trainable_at_first", {}).setdefault(name, parameter.requires_grad)
 
     def advance(self, loop: Loop) -> None:
-        if loop.is_due(self.start, self.end):
-            before = loop.memory[self.identifier]
-            loop.set_trainable(dict.fromkeys(before, self.trainable) if loop.now < self.end else before)
+        active = loop.memory.setdefault("trainable", {})
+        if not self.start <= loop.now < self.end:
+            active.pop(self.identifier, None)
+        elif self.identifier not in active:
+            names = list(select_parameters(loop.module, self.params, strict=False))
+            active[self.identifier] = [self.start, self.trainable, names]
+        # Where several name a parameter, the latest start wins, and then a thaw.
+        flags = dict(loop.memory.get("trainable_at_first", {}))
+        for _, trainable, names in sorted(active.values()):
+            flags |= dict.fromkeys(names, trainable)
+        loop.set_trainable(flags)
 
 
 class ScheduledDistillation(ScheduledModifier):

@@ -10,12 +10,13 @@ from otx_opt.entities.hyperparameters import Hyperparameters
 from otx_opt.errors import InputError, first_line, refuse_sparsezoo
 from otx_opt.files import bounded, parse_yaml, read_text
 from otx_opt.recipe.readers import mase, otx, sparseml
+from otx_opt.recipe.variables import RecipeArgs, parse_args
 
 _LONGEST = 1_000_000
 _MARKER = re.compile(r"^(?:---|\+\+\+)[ \t]*$", re.MULTILINE)
 
 
-def read_recipe(source: str | Path, hyperparameters: Hyperparameters) -> dict[str, Any]:
+def read_recipe(source: str | Path, hyperparameters: Hyperparameters, args: RecipeArgs | None) -> dict[str, Any]:
     """A string with a line break is the recipe itself, and never a path."""
     if isinstance(source, str) and "\n" in source:
         text = source.removeprefix("\ufeff").replace("\r\n", "\n")
@@ -35,7 +36,7 @@ def read_recipe(source: str | Path, hyperparameters: Hyperparameters) -> dict[st
         content = parse_yaml(text, title, sparseml.TagLoader)
 
     if sparseml.holds_modifiers(content):
-        data = sparseml.read(content)
+        data = sparseml.read(content, parse_args(args))
     elif not isinstance(content, dict) or not content:
         raise InputError(f"{title} holds no modifiers. docs/recipes.md describes the formats.")
     elif suffix == ".toml" or "passes" in content:

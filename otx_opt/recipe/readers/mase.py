@@ -56,5 +56,5 @@ def _quantize_options(options: dict[str, Any]) -> dict[str, Any]:
 
 def _without_na(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _without_na(each) for key, each in value.items() if each != "NA"}
+        return {key: _without_na(each) for key, each in value.items() if each != "NA" or key == "name"}
     return value

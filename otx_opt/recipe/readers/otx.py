@@ -169,7 +169,7 @@ def _algorithms(config: _Config) -> tuple[_Quantization | None, _Pruning | None]
     kinds: dict[str, type[Options]] = {"quantization": _Quantization, "filter_pruning": _Pruning}
     found: dict[str, Any] = {}
     for entry in config.compression if isinstance(config.compression, list) else [config.compression]:
-        if (name := str(entry.get("algorithm"))) not in kinds:
+        if (name := str(entry.get("algorithm")).strip().lower()) not in kinds:
             raise InputError(f"nncf_config.compression: {unknown_name('algorithm', name, kinds)}")
         if name in found:
             raise InputError(f"nncf_config.compression has '{name}' twice, once the part is merged into base.")

@@ -63,23 +63,24 @@ def refuse_untagged(content: dict[str, Any], title: str) -> None:
         )
 
 
-def read(content: Any) -> dict[str, Any]:
+def read(content: Any, args: dict[str, Any]) -> dict[str, Any]:
+    """`args` count only for the fields that are worked out here. The caller gives them to the variables."""
     if isinstance(content, _Tagged | list):
         content = {"modifiers": content if isinstance(content, list) else [content]}
     stages = {key: value for key, value in content.items() if isinstance(value, dict) and any(_groups(value))}
-    top = _scope({key: value for key, value in content.items() if key not in stages and key != "version"}, {})
+    top = _scope({key: value for key, value in content.items() if key not in stages and key != "version"}, {}, args)
     if not stages:
         return top
     if top.pop("modifiers"):
         raise InputError(f"The recipe has modifiers beside its stage '{next(iter(stages))}'. Move them into a stage.")
-    return top | {"stages": {str(name): _scope(stage, top["variables"]) for name, stage in stages.items()}}
+    return top | {"stages": {str(name): _scope(stage, top["variables"], args) for name, stage in stages.items()}}
 
 
 def _groups(scope: dict[str, Any]) -> Iterator[str]:
     return (key for key, value in scope.items() if "modifiers" in str(key) and isinstance(value, list | None))
 
 
-def _scope(scope: dict[str, Any], outer_variables: dict[str, Any]) -> dict[str, Any]:
+def _scope(scope: dict[str, Any], outer_variables: dict[str, Any], args: dict[str, Any]) -> dict[str, Any]:
     groups = list(_groups(scope))
     variables = {str(key): value for key, value in scope.items() if key not in groups and key != "__metadata__"}
     if stray := next((key for key, value in variables.items() if holds_modifiers(value)), None):
@@ -90,7 +91,7 @@ def _scope(scope: dict[str, Any], outer_variables: dict[str, Any]) -> dict[str, 
             if not isinstance(entry, _Tagged):
                 raise InputError(f"An entry of '{group}' has no tag such as !EpochRangeModifier.")
             key = f"{entry.tag}_{len(modifiers) + 1}" if entry.tag in modifiers else entry.tag
-            modifiers[key] = _modifier(entry, outer_variables | variables)
+            modifiers[key] = _modifier(entry, outer_variables | variables | args)
     return {"variables": variables, "metadata": scope.get("__metadata__") or {}, "modifiers": modifiers}
 
 

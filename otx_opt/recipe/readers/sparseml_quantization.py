@@ -77,5 +77,5 @@ def quantization_options(given: dict[str, Any], variables: dict[str, Any]) -> di
         "overflow_fix": "enable" if fields.reduce_range else "first_layer_only",
         "only": fields.submodules,
         "ignore": fields.ignore + excluded,
-        "strict": fields.strict and not excluded,  # a type that the model lacks is no mistake there
+        "strict": fields.strict,
     }

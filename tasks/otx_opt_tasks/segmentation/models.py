@@ -35,12 +35,16 @@ class Segmenter(nn.Module):
         self.model: nn.Module = model.model if isinstance(model, Segmenter) else model
 
     def forward(self, images: Tensor) -> Tensor:
-        logits = self.model(images)
-        if isinstance(logits, Mapping):
-            logits = logits["out" if "out" in logits else "logits"]
-        logits = logits[0] if isinstance(logits, tuple | list) else logits
-        # A single channel is the logit of the foreground.
-        return torch.cat([torch.zeros_like(logits), logits], 1) if int(logits.shape[1]) == 1 else logits
+        return _as_logits(self.model(images))
+
+
+@torch.fx.wrap  # so that passes can trace the model
+def _as_logits(outputs: Any) -> Tensor:
+    if isinstance(outputs, Mapping):
+        outputs = outputs["out" if "out" in outputs else "logits"]
+    logits = outputs[0] if isinstance(outputs, tuple | list) else outputs
+    # A single channel is the logit of the foreground.
+    return torch.cat([torch.zeros_like(logits), logits], 1) if int(logits.shape[1]) == 1 else logits
 
 
 class Torchvision(Family):
