@@ -393,3 +393,11 @@ def test_grey_levels_need_a_legend(tmp_path):
         read_masks(tmp_path)
     write(tmp_path / "labelmap.txt", "".join(f"c{n}:{255 - 85 * n},{255 - 85 * n},{255 - 85 * n}\n" for n in range(4)))
     np.testing.assert_array_equal(read_masks(tmp_path)[0].target.load(), SCENES[0][3])
+
+
+@pytest.mark.parametrize(("export", "file"), [(coco, "annotations/instances_val2017.json"), (yolo, "data.yaml")])
+def test_a_file_that_a_failed_export_left_empty_is_named(tmp_path, export, file):
+    export(tmp_path)
+    write(tmp_path / file, "")
+    with pytest.raises(InputError, match=f"{file} is empty"):
+        DetectionTask.read_dataset(tmp_path)

@@ -125,9 +125,9 @@ class Branching(nn.Module):
         self.convolution, self.norm, self.body = nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3), body
         self.norm.running_mean += 1
 
-    def forward(self, images, mode="plain"):
+    def forward(self, images, mode=()):
         side = self.convolution(images)
-        return self.body(images + 0.01 * (side + self.norm(side)) if mode == "plain" else images)
+        return self.body(images + 0.01 * (side + self.norm(side)) if mode != "off" else images)
 
 
 def test_module_style_and_fixed_arguments_get_past_tracing(model, data):

@@ -100,3 +100,9 @@ def test_a_vetoed_candidate_that_is_already_close_is_not_distilled_while_other_c
     tried = [candidate("size192", 1.35, 0.45, drop=1, size=(192, 192)), cut(8, 0.6, drop=1.2)]
     vetoed = candidate("cut", 1.35 * PLANS[4].speedup, 0.65, drop=1.4, size=(192, 192), level=4)
     assert isinstance(move(*tried, vetoed, distil=True, cuts_left=11), Point)
+
+
+def test_of_two_candidates_of_one_structure_the_closer_wins():
+    taught = candidate("taught", 0.99 * PLANS[8].speedup, 0.4, parent="pruned8", level=8, rounds=1)
+    taught.same_structure = True
+    assert [each.name for each in Standings(Goal(1), [cut(8, 0.6), taught]).qualifying()] == ["taught"]

@@ -246,7 +246,7 @@ modifiers:
     end_epoch: 2
     update_frequency: -1
   - !DistillationModifier {start_epoch: 3}
-  - !QuantizationModifier {start_epoch: 2, freeze_bn_stats_epoch: 3, scheme: {weights: {num_bits: 8}}}
+  - !QuantizationModifier {start_epoch: 2, freeze_bn_stats_epoch: 3, scheme: {weights: {symmetric: true}}}
 """
 
 

@@ -1,5 +1,6 @@
 """The command line. Commands import their work when they run, so that --help is instant."""
 
+import io
 import logging
 import os
 import signal
@@ -40,6 +41,8 @@ app.add_typer(inspection.recipe, name="recipe")
 def main() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a class's name may be past what the terminal can show
+        sys.stdout.reconfigure(errors="backslashreplace")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         app()

@@ -97,7 +97,7 @@ class Table:
 def _rows(path: Path, text: str, delimiter: str) -> list[Row]:
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     try:
-        rows = [Row(path, reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
+        rows = [Row(path, reader.line_num, [cell.replace("\0", "").strip() for cell in cells]) for cells in reader]
     except csv.Error as error:
         raise InputError(f"{path}, line {reader.line_num}: {error}. Is a quote left open?") from error
     return [row for row in rows if any(row.cells)]

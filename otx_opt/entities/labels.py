@@ -17,7 +17,7 @@ _PLACEHOLDERS = {"n/a", "background", "void", "unlabelled", "unlabeled", "ignore
 
 def label_key(name: str) -> str:
     """Equal for two spellings of one class: macOS decomposes accents, and people vary case and spaces."""
-    return " ".join(unicodedata.normalize("NFC", name).casefold().replace("_", " ").split())
+    return " ".join(unicodedata.normalize("NFC", name).casefold().replace("_", " ").replace("\0", " ").split())
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,8 @@ class Candidate(Figures):
     name: str
     parent: str | None = None
     """The candidate that this one improves on; None if it comes straight from the job's model."""
+    same_structure: bool = False
+    """As its parent, and so as fast."""
     technique: str
     """What was done to the parent, in words."""
     methods: list[str] = []

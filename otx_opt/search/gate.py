@@ -209,6 +209,7 @@ class Gate:
         return Candidate(
             name=name,
             parent=proposal.parent,
+            same_structure=proposal.same_structure,
             technique=proposal.technique,
             methods=(["QUANTIZATION"] if quantized else []) + network.applied_methods,
             precision="INT8" if quantized else "FP32",

@@ -80,6 +80,12 @@ class Standings:
         found = [each for each in self if each.within_budget and self.goal.fast_enough(each)]
         if self.is_cut_short or self.goal.budget_only:
             return [each for each in found if each.name == RESULT]
+        # Between two that differ only in their weights or crop, a timing could only choose by chance.
+        twins = [
+            (each, other) for each in found for other in found if each.same_structure and each.parent == other.name
+        ]
+        farther = {max(pair, key=lambda each: each.distance).name for pair in twins}
+        found = [each for each in found if each.name not in farther]
         if self.goal.latency_target_ms:
             return sorted(found, key=lambda each: each.distance)
         return sorted(found, key=lambda each: -each.speedup)

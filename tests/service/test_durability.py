@@ -69,7 +69,8 @@ def test_a_job_interrupted_in_each_step_goes_on_from_its_finished_work(server, t
     log = server.log_of(job_id)
     assert log.count("Loading the model") >= len(STEPS)
     assert log.count("Training tune, epoch 1") == log.count("int8: ") == 1
-    assert {path.name for path in (server.folder / "jobs" / job_id).iterdir()} <= {"result", "log.txt", "running.lock"}
+    left = {path.name for path in (server.folder / "jobs" / job_id).iterdir()}
+    assert left <= {"result", "log.txt", "standings.json", "running.lock"}
     progress = [event.progress for event in server.client.events(job_id)]
     assert progress == sorted(progress)
 

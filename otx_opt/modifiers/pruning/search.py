@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import gc
 import logging
 import math
 import sys
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger("otx_opt")
 CALIBRATION_IMAGES = 100
 _TRAINING_BYTES = 0.7e9
+_STEPS_PER_TRIM = 16
 # Past this distance, larger steps no longer help.
 _FARTHEST_STUDENT = 6
 
@@ -87,6 +89,7 @@ class _Search(Hook):
         while self._cuts_left() > 1 and (
             move := strategy.next_move(self._shrinker.plans, may_distil=may_distil, cuts_left=self._cuts_left())
         ):
+            gc.collect()
             _return_free_memory()
             if isinstance(move, Point):
                 self._cut(move)
@@ -94,6 +97,9 @@ class _Search(Hook):
                 self._distil(move)
 
     def after_step(self, runner: Runner) -> None:
+        # The teacher's small answers come to lie between the activations, and keep the heap from shrinking.
+        if runner.step % _STEPS_PER_TRIM == 0:
+            _return_free_memory()
         self._report_progress()
 
     def _try_smaller_inputs(self) -> None:

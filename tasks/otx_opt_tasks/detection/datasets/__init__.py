@@ -67,6 +67,9 @@ def in_model_order(dataset: DatasetEntity, known: LabelSchemaEntity | None, clas
 
 
 def _read_folder(folder: DataFolder) -> DatasetEntity:
+    # Passing over such a file would lose a split, or the names of the classes.
+    if empty := [path for path in folder.with_suffix(".json", ".yaml", ".yml") if not path.stat().st_size]:
+        raise InputError(f"{empty[0]} is empty. Export it again, or delete it.")
     found = {name: files for name, layout in _LAYOUTS.items() if (files := layout.files_in(folder))}
     found = {name: files for name, files in found.items() if folder.chosen in files} or found
     if not found:
