@@ -14,6 +14,7 @@ from tests.service.harness import Server
 
 RECIPE = """\
 - !EpochRangeModifier {start_epoch: 0, end_epoch: 2}
+- !SetLearningRateModifier {learning_rate: 1e-4, start_epoch: 0}
 - !GMPruningModifier
   {params: [1.0.weight], init_sparsity: 0.2, final_sparsity: 0.5, start_epoch: 0, end_epoch: 0.5, update_frequency: -1}
 - !QuantizationModifier {start_epoch: 1}
