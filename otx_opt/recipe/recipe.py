@@ -178,14 +178,15 @@ class Recipe:
     @property
     def quantization(self) -> QuantizationSettings | None:
         """The settings of its last scheduled quantization."""
-        found = [each for each in self.timeline if isinstance(each, QuantizationSettings)]
-        return found[-1].settings() if found else None
+        return next(reversed(self._quantizations()), None)
+
+    def _quantizations(self) -> list[QuantizationSettings]:
+        scheduled: list[object] = list(self.timeline)
+        return [each.settings() for each in scheduled if isinstance(each, QuantizationSettings)]
 
     def check_runnable(self) -> None:
         """A model's history may hold sequences that one job cannot follow."""
-        if any(
-            each.settings() != self.quantization for each in self.timeline if isinstance(each, QuantizationSettings)
-        ):
+        if any(each != self.quantization for each in self._quantizations()):
             raise InputError(
                 "The recipe quantizes twice, with other layers or settings. Give one modifier all its layers."
             )

@@ -42,8 +42,9 @@ def test_every_call_but_health_and_the_pages_needs_the_token(server):
             for headers in ({}, {"Authorization": f"Bearer {TOKEN}x"}, {"Authorization": f"Basic {TOKEN}"}):
                 assert httpx.request(method, server.url + path, headers=headers).status_code == 401
     assert httpx.get(f"{server.url}/healthz").json() == {"status": "ok"}
-    page = httpx.get(server.url, follow_redirects=True).text
-    assert "swagger-ui" in page and "https://" not in page
+    for path, text in (("/", "needs JavaScript"), ("/docs", "swagger-ui")):
+        page = httpx.get(server.url + path, follow_redirects=True).text
+        assert text in page and "https://" not in page
 
 
 def test_a_token_is_made_once_shown_once_and_kept_private(new_folder):
@@ -175,8 +176,9 @@ def test_the_stream_of_a_waiting_job_keeps_talking(server, fields):
 
 
 def test_tasks_and_presets_come_with_schemas(server):
-    (task,) = server.http.get("/v1/tasks").json()
-    assert "nncf_optimization" in task["options_schema"]["properties"]
+    tasks = server.http.get("/v1/tasks").json()
+    assert [each["name"] for each in tasks] == ["classification", "detection", "segmentation"]
+    assert all("nncf_optimization" in each["options_schema"]["properties"] for each in tasks)
     presets = {each["name"]: each for each in server.http.get("/v1/presets").json()}
     assert presets.keys() == {"fastest", "nncf_pruning", "nncf_quantization", "nncf_quantization_pruning"}
     assert "alignment" in presets["fastest"]["options_schema"]["$defs"]["PruningSearch"]["properties"]
