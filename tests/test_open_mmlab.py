@@ -72,7 +72,7 @@ def test_a_config_is_trained_and_optimized_but_never_run_unasked(tmp_path, data)
     with pytest.raises(InputError, match="never runs by itself"):
         otx_opt.load_module(trained)
     with pytest.raises(InputError, match="names code to run"):
-        job_arguments({"model": None}, tmp_path / "a/config.yaml", None, [])
+        job_arguments({"model": None}, tmp_path / "a/config.yaml", [])
 
 
 def test_what_cannot_be_reproduced_is_refused(tmp_path):

@@ -49,10 +49,10 @@ class _Reporter(logging.Handler):
         name = without_paths(name, self._folders)
         is_new = name != self._update.step
         self._update.step, self._update.done, self._update.total = name, done, total
-        if is_new:
-            _log(name)
         if is_new or time.monotonic() - self._sent_at > _UPDATE_SECONDS:
             self._send()
+        if is_new:  # after sending, so that a death is never blamed on an earlier step than the log's last
+            _log(name)
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Note: " if record.levelno >= logging.WARNING else ""
