@@ -8,9 +8,12 @@ import json
 import sys
 
 import cv2
+from model_api.adapters import OpenvinoAdapter, create_core
 from model_api.models import ClassificationModel, DetectionModel, Model
 
-model = Model.create_model(sys.argv[1])
+# Without the hint, some CPUs run float layers in 16 bits, which the job did not judge.
+adapter = OpenvinoAdapter(create_core(), sys.argv[1], plugin_config={"INFERENCE_PRECISION_HINT": "f32"})
+model = Model.create_model(adapter)
 for path in sys.argv[2:]:
     result = model(cv2.cvtColor(cv2.imread(path), cv2.COLOR_BGR2RGB))
     if isinstance(model, ClassificationModel):

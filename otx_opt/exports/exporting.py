@@ -134,13 +134,15 @@ def _model_card(content: dict, kind: Format) -> str:
         f"\n- Images are resized ({steps['resize']}, {steps['interpolation']}), scaled to 0-1, and given in "
         f"{steps['channel_order'].upper()} order, less the mean {steps['mean']} and divided by {steps['std']}."
     )
+    hint = ", with `INFERENCE_PRECISION_HINT` set to `f32`" if kind.package == "openvino" else ""
     verdict = f"{content['drop']:.2f} points (95% interval: {low:.2f} to {high:.2f})"
     return f"""---
 {yaml.safe_dump(header)}---
 
 # A {content["task"]} model in {content["precision"].upper()}
 
-`{content["file"]}` runs in {content["runtime"]}. `labels.txt` has its classes, and `export.json` its preprocessing.
+`{content["file"]}` runs in {content["runtime"]}{hint}.
+`labels.txt` has its classes, and `export.json` its preprocessing.
 
 - Input: float32 of shape {content["input_shape"]}, where -1 may vary.{made if steps["known"] else ""}
 - Outputs: {", ".join(f"`{name}`" for name in content["outputs"])}.

@@ -12,7 +12,8 @@ for prediction in otx_opt.predict("model", ["image.jpg"]):
 # Or with OpenVINO alone, on a preprocessed float32 batch:
 import openvino
 
-outputs = openvino.compile_model("model/openvino.xml", "CPU")(batch)`;
+as_measured = {"INFERENCE_PRECISION_HINT": "f32"}
+outputs = openvino.compile_model("model/openvino.xml", "CPU", as_measured)(batch)`;
 
 export const fixed = (value) => value.toFixed(2);
 
