@@ -2,6 +2,7 @@
 
 import copy
 import re
+import shutil
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -52,17 +53,14 @@ def part_of(data: Path, name: str, folder: Path, train: int, validation: int) ->
 
 def beans(data: Path, out: Path) -> None:
     recipe = data / "peer-configs/sparseml/resnet50-beans-pruning-recipe.yaml"
-    flags = ["--model", "timm:resnet50.a1_in1k", "--data", part_of(data, "flowers", out / "part", 320, 250)]
-    flags += [
-        "--recipe",
-        recipe,
-        "--recipe-args",
-        BEANS_ARGS,
-        "--set",
-        "preprocessing.input_size=128",
-        "--max-drop",
-        100,
-    ]
+    # In class folders, since the numbers of a list would be taken for ImageNet's classes.
+    splits, part = Bench(data / "flowers").splits, out / "part"
+    for item in [*splits.train[:320], *splits.validation[::2]]:
+        file = part / item.media.relative_to(data / "flowers")
+        file.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(item.media, file)
+    flags = ["--model", "timm:resnet50.a1_in1k", "--data", part, "--recipe", recipe, "--recipe-args", BEANS_ARGS]
+    flags += ["--set", "preprocessing.input_size=128", "--max-drop", 100]
     run = run_job(flags, out / "beans")
     named = otx_opt.Recipe.load(recipe).modifiers("pruning")[0].params
     weights = [
