@@ -78,7 +78,7 @@ def test_distillation_goes_to_a_near_miss_and_learns_its_reach():
         return move(*tried, candidate("taught", 1.9, distance, size=SMALL, parent="size160", rounds=1), distil=True)
 
     assert after(0.6).size == SMALL
-    assert after(1.2) is None
+    assert after(1.2).size == FULL
 
 
 def test_a_latency_target_takes_the_mildest_cut_that_meets_it():
@@ -106,3 +106,11 @@ def test_of_two_candidates_of_one_structure_the_closer_wins():
     taught = candidate("taught", 0.99 * PLANS[8].speedup, 0.4, parent="pruned8", level=8, rounds=1)
     taught.same_structure = True
     assert [each.name for each in Standings(Goal(1), [cut(8, 0.6), taught]).qualifying()] == ["taught"]
+
+
+def test_time_that_is_left_goes_to_a_student_just_past_the_usual_reach():
+    def with_student_at(distance):
+        return move(cut(3, 0.9), candidate("size160", 2.2, distance, size=SMALL), distil=True, cuts_left=20)
+
+    assert with_student_at(1.4).name == "size160"
+    assert with_student_at(2.5) is None

@@ -72,7 +72,7 @@ class LearningParameters(Options):
     horizontal_flip: bool = False
     """Mirror images when training on labels. Wrong for text, digits and the like."""
     mixed_precision: bool = False
-    """Train in 16 bits, except while quantizers are in place. It slows down a CPU without bfloat16."""
+    """Train in 16 bits, except with quantizers. Unless it is set, pruning does so on a CPU that has bfloat16."""
     ema_decay: float = Field(0, ge=0, lt=1)
     """Above 0, a moving average of the weights is validated and returned."""
     device: Literal["auto", "cpu", "cuda"] = "auto"

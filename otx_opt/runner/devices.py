@@ -16,9 +16,18 @@ from otx_opt.errors import InputError
 T = TypeVar("T")
 
 
+def _uses_cuda(options: LearningParameters) -> bool:
+    return options.device != "cpu" and torch.cuda.is_available()
+
+
+def trains_faster_in_half(options: LearningParameters) -> bool:
+    """Whether training is on a CPU that computes in bfloat16. Others emulate it, slowly."""
+    return not _uses_cuda(options) and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+
+
 class Devices:
     def __init__(self, options: LearningParameters) -> None:
-        cuda = options.device != "cpu" and torch.cuda.is_available()
+        cuda = _uses_cuda(options)
         if options.device == "cuda" and not cuda:
             raise InputError("The job asks for a GPU, and PyTorch finds no CUDA device here.")
         replicas = DistributedDataParallelKwargs(find_unused_parameters=True)

@@ -20,6 +20,7 @@ from otx_opt.modifiers.pruning.strategy import Attempt, Strategy
 from otx_opt.modifiers.quantization.post_training import best_settings, quantize
 from otx_opt.network.network import Network
 from otx_opt.runner.checkpoints import Checkpoints
+from otx_opt.runner.devices import trains_faster_in_half
 from otx_opt.runner.runner import Hook, Runner
 from otx_opt.search.control import OutOfTime
 from otx_opt.search.gate import BASELINE, Proposal
@@ -205,6 +206,8 @@ def student_runner(job: Job, network: Network, hooks: Sequence[Hook], epochs: in
     options = job.options.model_copy(deep=True)
     if "batch_size" not in (learning := options.learning_parameters).model_fields_set:
         learning.batch_size = max(min(learning.batch_size, int(_TRAINING_BYTES / network.activation_bytes())), 2)
+    if "mixed_precision" not in learning.model_fields_set:
+        learning.mixed_precision = trains_faster_in_half(learning)
     runner = Runner(replace(job, network=network, options=options), network.revision, hooks, epochs)
     runner.frozen_batch_norm = True
     return runner

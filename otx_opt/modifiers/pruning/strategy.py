@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from statistics import NormalDist
+from statistics import NormalDist, fmean
 
 from otx_opt.entities.report import Candidate
 from otx_opt.modifiers.pruning.forecast import Point, forecast
@@ -19,6 +19,8 @@ _LEAST_PROMISE = 0.004
 # By what factor distillation shortens a distance, until that is measured. Least squares leaves it little to do,
 # except after a change of input size.
 _REACH, _REACH_WHEN_RESIZED = 1.1, 1.3
+# That factor varies widely with the model and the CPU's speed. These powers of it count as equally likely.
+_REACH_POWERS = (0.5, 1, 1.75)
 _LEAST_DISTILLATION_COST, _MOST_DISTILLATION_COST = 3, 8  # in cuts
 _MOST_ROUNDS = 3
 # Distillation trains on close crops, so it suits a zoomed input better than the first comparison shows.
@@ -78,20 +80,25 @@ class Strategy:
 
         # Distillation takes half of the time that is left, in which several other cuts could be tried.
         cost = min(max(cuts_left / 2, _LEAST_DISTILLATION_COST), _MOST_DISTILLATION_COST)
-        moves: list[tuple[float, Point | Candidate]] = []
+        moves: list[tuple[float, float, Point | Candidate]] = []
         for point in points:
             chance = 0.5 ** self._vetoed_siblings(point)
-            moves.append((chance * self._promise(point.speedup, point.distance), point))
+            moves.append((chance * self._promise(point.speedup, point.distance), 1, point))
             if may_distil and cuts_left > 4:
-                promise = self._promise(point.speedup, point.distance / self._reach(point.size))
-                moves.append((chance * promise / (1 + cost), point))
+                reach = self._reach(point.size)
+                promise = fmean(self._promise(point.speedup, point.distance / reach**power) for power in _REACH_POWERS)
+                moves.append((chance * promise, 1 + cost, point))
         for student, reach in students:
-            # Its distance is known rather than forecast. Its luck with the labels stays as far as its errors do.
-            luck = (self._goal.binding_drop(student) - self._likely_drop(student.distance)) / reach**2
-            promise = self._promise(student.speedup, _MARGIN * student.distance / reach, luck, math.sqrt(1 - reach**-4))
-            moves.append((promise / cost, student))
-        promise, move = max(moves, key=lambda pair: pair[0], default=(0, None))
-        return move if promise >= _LEAST_PROMISE else None
+            promise = fmean(self._distilled_promise(student, reach**power) for power in _REACH_POWERS)
+            moves.append((promise, cost, student))
+        # Cost only sets the order. Time that is left has no other use, so a dear move is no reason to stop.
+        worthwhile = [(promise / cuts, move) for promise, cuts, move in moves if promise >= _LEAST_PROMISE]
+        return max(worthwhile, key=lambda pair: pair[0], default=(0, None))[1]
+
+    def _distilled_promise(self, student: Candidate, reach: float) -> float:
+        """Its distance is known rather than forecast. Its luck with the labels stays as far as its errors do."""
+        luck = (self._goal.binding_drop(student) - self._likely_drop(student.distance)) / reach**2
+        return self._promise(student.speedup, _MARGIN * student.distance / reach, luck, math.sqrt(1 - reach**-4))
 
     def _toward_target(
         self, needed: float, points: list[Point], students: list[tuple[Candidate, float]]
