@@ -45,7 +45,7 @@ def run(data, folder, **changes):
 
 def flags(file, given):
     file.write_text(yaml.safe_dump(given))
-    return ["run", "--params", file, "--model", tiny.SPEC]
+    return ["run", "--params", file, "--model", given["model"]["name"]]
 
 
 def steps_in(folder):
@@ -164,13 +164,14 @@ def test_a_killed_run_goes_on_to_the_same_weights(data, tmp_path):
 
 def test_two_processes_match_one(data, tmp_path):
     changes = {"train_input.batch_size": 11, "optimizer.grad_accum_steps": 2, "runconfig.num_steps": 6}
+    changes["model.name"] = "python:tests.tiny:smooth_convnet"
     arguments = flags(tmp_path / "params.yaml", params(data, tmp_path / "two", **changes))
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-addr", "127.0.0.1"]
     torchrun += ["--master-port", str(tiny.free_port()), "-m", "otx_opt.cli"]
     done = subprocess.run([*torchrun, *arguments], cwd=tiny.ROOT, capture_output=True, text=True, timeout=240)
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("Trained to") == 1
-    assert_same_weights(ModelEntity.load(tmp_path / "two/model_6"), run(data, tmp_path / "one", **changes).model, 2e-4)
+    assert_same_weights(ModelEntity.load(tmp_path / "two/model_6"), run(data, tmp_path / "one", **changes).model, 1e-5)
 
 
 def test_accumulated_batches_match_one_large_one(data, tmp_path):

@@ -22,9 +22,9 @@ OPTIONS = {"preprocessing.input_size": 32, "preprocessing.mean": 0.5, "preproces
 PREPROCESSING = otx_opt.Preprocessing(input_size=(32, 32), mean=(0.5,) * 3, std=(0.25,) * 3)
 
 
-def unit(inputs, outputs, stride=1, groups=1):
+def unit(inputs, outputs, stride=1, groups=1, activation=nn.ReLU):
     convolution = nn.Conv2d(inputs, outputs, 3, stride, 1, groups=groups, bias=False)
-    return nn.Sequential(convolution, nn.BatchNorm2d(outputs), nn.ReLU())
+    return nn.Sequential(convolution, nn.BatchNorm2d(outputs), activation())
 
 
 class Residual(nn.Module):
@@ -40,6 +40,12 @@ class Residual(nn.Module):
 def convnet(classes=3):
     pooling = nn.AdaptiveAvgPool2d(1), nn.Flatten()
     return nn.Sequential(unit(3, 64, 2), Residual(64), Residual(64), unit(64, 96, 2), *pooling, nn.Linear(96, classes))
+
+
+def smooth_convnet():
+    """For runs that sum in different orders: at the kink of a ReLU, rounding switches a gradient on or off."""
+    units = unit(3, 64, 2, activation=nn.SiLU), unit(64, 64, activation=nn.SiLU), unit(64, 96, 2, activation=nn.SiLU)
+    return nn.Sequential(*units, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(96, len(CLASSES)))
 
 
 def picture(index, random, spread=25):
