@@ -83,6 +83,20 @@ def test_fp32_pruning_to_a_latency_target_distils_the_best(model, data):
     assert any("-distilled" in each.name for each in entity.report.candidates)
 
 
+def test_a_job_repeated_from_its_config_still_distils_in_bfloat16_where_the_cpu_has_it(
+    fastest, model, data, monkeypatch
+):
+    capabilities = dict(torch.cpu.get_capabilities()) | {"avx512_bf16": True}
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: capabilities)
+    seen = set()
+    model[0].register_forward_hook(lambda unit, _, outputs: seen.add(outputs.dtype) if unit.training else None)
+    stored = otx_opt.read_yaml(fastest.folder / "config.yaml")["learning_parameters"]
+    assert stored["batch_size"] is None
+    options = QUICK | FP32 | {"job.latency_target_ms": 1000, "learning_parameters": stored | {"device": "cpu"}}
+    otx_opt.optimize(model, data, options=options)
+    assert seen == {torch.bfloat16}
+
+
 def test_nothing_to_prune_gives_plain_int8_and_says_so(model, data):
     options = QUICK | {f"{SEARCH}.alignment": 128, "job.objective": "throughput"}
     entity = otx_opt.optimize(model, data, preset="nncf_quantization_pruning", options=options)

@@ -16,6 +16,7 @@ _SHORTCUTS = {
     "epochs": "learning_parameters.num_iters",
     "runtime": "job.runtime",
 }
+_USUAL_BATCH_SIZE = 16
 _SECONDS = {"h": 3600, "m": 60, "s": 1}
 _DURATION_PART = r"(\d+(?:\.\d+)?)\s*(h(?:ours?)?|m(?:in(?:ute)?s?)?|s(?:ec(?:ond)?s?)?)\s*"
 
@@ -51,8 +52,8 @@ class PotParameters(Options):
 
 
 class LearningParameters(Options):
-    batch_size: int = Field(16, ge=2, le=2048)
-    """Images per forward pass, over all processes."""
+    batch_size: int | None = Field(None, ge=2, le=2048)
+    """Images per forward pass, over all processes. By default 16, or fewer where pruning must save memory."""
     gradient_accumulation: int = Field(1, ge=1, le=1024)
     """Batches per optimizer step."""
     optimizer: Literal["adamw", "adam", "sgd"] | None = None
@@ -71,12 +72,16 @@ class LearningParameters(Options):
     """Epochs without improvement before that."""
     horizontal_flip: bool = False
     """Mirror images when training on labels. Wrong for text, digits and the like."""
-    mixed_precision: bool = False
-    """Train in 16 bits, except with quantizers. Unless it is set, pruning does so on a CPU that has bfloat16."""
+    mixed_precision: bool | None = None
+    """Train in 16 bits, except with quantizers. By default only pruning does, on a CPU that has bfloat16."""
     ema_decay: float = Field(0, ge=0, lt=1)
     """Above 0, a moving average of the weights is validated and returned."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """Where to train. auto takes CUDA if it is there. Models are always judged on the CPU."""
+
+    @property
+    def images_per_batch(self) -> int:
+        return self.batch_size or _USUAL_BATCH_SIZE
 
 
 EXPORT_PRECISIONS = {

@@ -147,7 +147,7 @@ class OneShot(Loop):
             self._job.network.record_sparse(self.sparse)
 
     def calibration(self, steps: int) -> Iterable[Tensor]:
-        count = steps * self._job.options.learning_parameters.batch_size
+        count = steps * self._job.options.learning_parameters.images_per_batch
         return self._job.calibration(self._job.network, count, torch.from_numpy)
 
     def require_teacher(self, epoch: float) -> None:

@@ -38,7 +38,7 @@ class Devices:
             raise InputError("To train on several CPU processes beside a GPU, set CUDA_VISIBLE_DEVICES to nothing.")
         # accelerate fixes its precision for the whole process, and ours must end where quantization begins.
         self._half = torch.float16 if cuda and not torch.cuda.is_bf16_supported(False) else torch.bfloat16
-        scaled = options.mixed_precision and self._half == torch.float16
+        scaled = bool(options.mixed_precision) and self._half == torch.float16
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=scaled)
 
     def autocast(self, enabled: bool) -> AbstractContextManager[Any]:

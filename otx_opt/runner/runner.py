@@ -62,9 +62,9 @@ class Runner(Loop):
         self.devices = Devices(options)
         # Batch norm cannot train on one image, and every process needs one. A smaller last batch is dropped.
         self._fewest = max(2, self.devices.count)
-        if min(len(job.splits.train), options.batch_size) < self._fewest:
+        if min(len(job.splits.train), options.images_per_batch) < self._fewest:
             raise InputError(f"Training needs at least {self._fewest} training images, and a batch size to match.")
-        self.batch_size = options.batch_size * options.gradient_accumulation
+        self.batch_size = options.images_per_batch * options.gradient_accumulation
         """Images per optimizer step."""
         available = math.ceil((len(job.splits.train) - self._fewest + 1) / self.batch_size)
         if (limit := job.run_config.steps_per_epoch or available) > available:
@@ -163,7 +163,7 @@ class Runner(Loop):
         return Batch(self.job.network.render(views), views)
 
     def calibration(self, steps: int) -> Iterable[Tensor]:
-        return self.job.calibration(self.job.network, steps * self._options.batch_size, torch.from_numpy)
+        return self.job.calibration(self.job.network, steps * self._options.images_per_batch, torch.from_numpy)
 
     def require_teacher(self, epoch: float) -> None:
         if not self.job.teacher.is_given and epoch < self.job.baseline_epoch:
@@ -252,7 +252,7 @@ class Runner(Loop):
         replica = self._replica
         torch.manual_seed((self.job.options.job.seed * 1_000_003 + self.step) * devices.count + devices.index)
         self.optimizer.zero_grad()
-        count = min(math.ceil(len(views) / self._options.batch_size), len(views) // self._fewest)
+        count = min(math.ceil(len(views) / self._options.images_per_batch), len(views) // self._fewest)
         total = torch.zeros((), device=devices.device)
         for part in range(count):
             own = views[part::count][devices.index :: devices.count]
@@ -276,7 +276,7 @@ class Runner(Loop):
         problem, network = self.job.problem, self.job.network
         # With quantizers, half precision stays off even inside a caller's autocast: its rounding would swamp theirs.
         exact = hasattr(self.module, QUANTIZERS) or bool(network.simulation)
-        with self.devices.autocast(self._options.mixed_precision and not exact):
+        with self.devices.autocast(bool(self._options.mixed_precision) and not exact):
             outputs = replica(batch.images.to(self.devices.device)).float()
         with self.devices.autocast(False):
             loss = outputs.new_zeros(())

@@ -204,9 +204,9 @@ class _Search(Hook):
 
 def student_runner(job: Job, network: Network, hooks: Sequence[Hook], epochs: int) -> Runner:
     options = job.options.model_copy(deep=True)
-    if "batch_size" not in (learning := options.learning_parameters).model_fields_set:
-        learning.batch_size = max(min(learning.batch_size, int(_TRAINING_BYTES / network.activation_bytes())), 2)
-    if "mixed_precision" not in learning.model_fields_set:
+    if (learning := options.learning_parameters).batch_size is None:
+        learning.batch_size = max(min(learning.images_per_batch, int(_TRAINING_BYTES / network.activation_bytes())), 2)
+    if learning.mixed_precision is None:
         learning.mixed_precision = trains_faster_in_half(learning)
     runner = Runner(replace(job, network=network, options=options), network.revision, hooks, epochs)
     runner.frozen_batch_norm = True
