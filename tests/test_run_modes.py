@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -160,6 +161,19 @@ def test_a_killed_run_goes_on_to_the_same_weights(data, tmp_path):
     assert_same_weights(resumed, run(data, tmp_path / "whole", **changes).model)
     assert json.loads(resumed.get_data("training.json"))["sparsity"] == pytest.approx(0.5, abs=1e-3)
     assert (tmp_path / "broken/train/losses.csv").read_text() == (tmp_path / "whole/train/losses.csv").read_text()
+
+
+@pytest.mark.parametrize("length", ["num_steps", "max_steps"])
+def test_a_run_stopped_after_its_last_checkpoint_only_saves_its_model(data, tmp_path, monkeypatch, length):
+    changes = {"runconfig": {"mode": "train_and_eval", length: 4, "eval_frequency": 2}, "optimizer.ema_decay": 0.9}
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(ModelEntity, "save", Mock(side_effect=KeyboardInterrupt))
+        run(data, tmp_path / "broken", **changes)
+    finished, whole = run(data, tmp_path / "broken", **changes), run(data, tmp_path / "whole", **changes)
+    assert (steps_in(tmp_path / "broken"), finished.model.folder.name) == ([2, 4], "model_4")
+    assert finished.scores == whole.scores
+    assert_same_weights(finished.model, whole.model)
+    assert (tmp_path / "broken/train_and_eval/losses.csv").read_text().count("\n") == 5
 
 
 def test_two_processes_match_one(data, tmp_path):

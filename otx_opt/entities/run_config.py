@@ -65,6 +65,16 @@ class RunConfig(Options):
         """Kept between the numbered ones, for a run that is stopped."""
         return Path(self.model_dir or "", "unfinished.mdl")
 
+    @property
+    def last_entity(self) -> Path:
+        """Where the model of the last checkpoint goes by default."""
+        return Path(self.model_dir or "", f"model_{max(self.checkpoints(), default=0)}")
+
+    @property
+    def missing_entity_marker(self) -> Path:
+        """Exists from just before a run's last checkpoint until its entity is saved."""
+        return Path(self.model_dir or "", ".entity_missing")
+
     def checkpoints(self) -> dict[int, Path]:
         """Those in `model_dir`, by step and in order."""
         files = self.model_dir.glob("checkpoint_*.mdl") if self.model_dir else ()

@@ -87,17 +87,12 @@ class NumberedCheckpoints(Checkpoints):
         # A run that was stopped is finished as it was planned. Any other counts its length from here.
         plan = runner.memory.get("plan", {})
         in_place = Path(str(config.checkpoint_path)).resolve().parent == Path(str(config.model_dir)).resolve()
-        if not (in_place and plan.get("lengths") == lengths and runner.step < plan["end"]):
-            ends = [*(runner.step + length for length in lengths[:2] if length), config.max_steps]
-            plan = {
-                "lengths": lengths,
-                "first": runner.step,
-                "end": min(filter(None, ends), default=runner.total_steps),
-            }
-        runner.memory["plan"], runner.total_steps, self._first = plan, plan["end"], plan["first"]
-        if runner.total_steps <= runner.step:
-            limit = "max_steps" if config.max_steps else "the recipe's end"
-            raise InputError(f"The checkpoint is at step {runner.step}, which reaches {limit} ({runner.total_steps}).")
+        was_stopped = runner.step < plan.get("end", 0) or config.missing_entity_marker.exists()
+        if not (in_place and was_stopped and plan.get("lengths") == lengths):
+            plan = self._new_plan(runner, lengths)
+        runner.job.evaluations[:] = plan["evaluations"]
+        runner.memory["plan"] = plan | {"evaluations": runner.job.evaluations}
+        runner.total_steps, self._first = plan["end"], plan["first"]
         runner.memory["scores"] = {}
         if config.save_initial_checkpoint and runner.is_main and runner.step not in config.checkpoints():
             self._save(runner, self._own_file(runner))
@@ -109,8 +104,18 @@ class NumberedCheckpoints(Checkpoints):
     def on_epoch_end(self, runner: Runner) -> None:
         self._do_what_is_due(runner, ends_run=runner.position >= 1 or runner.should_stop)
 
+    def _new_plan(self, runner: Runner, lengths: list[int | None]) -> dict[str, Any]:
+        config = runner.job.run_config
+        ends = [*(runner.step + length for length in lengths[:2] if length), config.max_steps]
+        if (end := min(filter(None, ends), default=runner.total_steps)) <= runner.step:
+            limit = "max_steps" if config.max_steps else "the recipe's end"
+            raise InputError(f"The checkpoint is at step {runner.step}, which reaches {limit} ({end}).")
+        return {"lengths": lengths, "first": runner.step, "end": end, "evaluations": []}
+
     def _do_what_is_due(self, runner: Runner, *, ends_run: bool) -> None:
         config = runner.job.run_config
+        if ends_run:
+            config.missing_entity_marker.touch()
         if config.eval_frequency:
             ends_round = (runner.step - self._first) % config.eval_frequency == 0
         else:

@@ -138,12 +138,15 @@ def _train(
         weights, start = str(start), None
     options = _with_its_recipe(params, options, start)
     with _own_folder(config, given, options):
+        if config.last_entity.exists():  # a kill may fall between saving it and deleting the marker
+            config.missing_entity_marker.unlink(missing_ok=True)
         config = config.model_copy(update={"checkpoint_path": start and str(start)})
         arguments = {"weights": weights, "task": task.name, "teacher": params.model.teacher, "options": options}
         entity = train(model, dataset, **arguments, parameters=replace(parameters, run_config=config, resume=False))  # type: ignore[arg-type]
         if not is_main_process():
             return RunResult()
-        entity.save(out or Path(str(config.model_dir), f"model_{max(config.checkpoints())}"))
+        entity.save(out or config.last_entity)
+        config.missing_entity_marker.unlink(missing_ok=True)
         scores = json.loads(entity.get_data("training.json"))
         return _saved(RunResult(scores["metric"], scores["evaluations"], entity), config)
 
