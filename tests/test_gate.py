@@ -98,6 +98,12 @@ def test_within_budget_but_not_faster_does_not_qualify():
     assert not standings.needs_accuracy()
 
 
+def test_a_lead_within_the_timings_error_does_not_cost_accuracy():
+    plain, hardly_faster = candidate("plain", 2, distance=0.2), candidate("hardly faster", 2.03, distance=0.8)
+    assert Standings(Goal(1), [hardly_faster, plain]).best().name == "plain"
+    assert Standings(Goal(1), [plain, hardly_faster, candidate("faster", 2.1, distance=0.9)]).best().name == "faster"
+
+
 def test_latency_target_takes_the_most_accurate_that_meets_it():
     candidates = [candidate("a", 2, 0.1), candidate("b", 3, 2), candidate("worse", 2.8, 3), candidate("c", 5, 4)]
     standings = Standings(Goal(100, latency_target_ms=4), candidates)

@@ -88,7 +88,9 @@ class Standings:
         found = [each for each in found if each.name not in farther]
         if self.goal.latency_target_ms:
             return sorted(found, key=lambda each: each.distance)
-        return sorted(found, key=lambda each: -each.speedup)
+        # A lead that the timing cannot vouch for is not worth any accuracy.
+        tied_from = max((each.speedup for each in found), default=0) / _LEAST_SPEEDUP
+        return sorted(found, key=lambda each: (-min(each.speedup, tied_from), each.distance))
 
     def best(self) -> Candidate | None:
         return next(iter(self.qualifying()), None)

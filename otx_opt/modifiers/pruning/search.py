@@ -55,14 +55,8 @@ def search(job: Job, options: PruningSearch) -> None:
         logger.debug("The search failed.", exc_info=True)
         job.control.note(f"The search for a smaller model ended early. {type(error).__name__}: {first_line(error)}")
     finally:
-        best = standings.best()
-        if best and "search" not in best.details and best.weights == job.network.revision:
-            tried = sum("search" in each.details for each in standings)
-            job.control.note(
-                f"The result is not pruned: none of the {tried} smaller candidates was faster within the budget."
-                if tried
-                else "The result is not pruned: no smaller candidate was finished."
-            )
+        if not any("search" in each.details for each in standings):
+            job.control.note("Nothing was pruned: no smaller candidate was finished.")
 
 
 class _Search(Hook):
