@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 import timm
 import torch
+import torchvision
+import transformers
 from torch import nn
 
 from otx_opt import Network
@@ -78,6 +80,35 @@ def test_cut_channels_equal_ignored_channels_and_reload(build, prunable, skipped
     cut.edits.replay(rebuilt, cut.module.state_dict())
     rebuilt.load_state_dict(cut.module.state_dict())
     np.testing.assert_allclose(rebuilt(torch.from_numpy(batch)).detach(), cut.run(batch), atol=1e-5)
+
+
+def hub_vit(kind):
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
+    module = kind(kind.config_class(image_size=32, patch_size=4, **sizes))
+    module.register_forward_hook(lambda *call: call[-1].logits)
+    return module
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: timm.create_model("test_vit", img_size=32, patch_size=4, depth=1),
+        lambda: timm.models.SwinTransformer(32, 1, embed_dim=8, depths=(2,), num_heads=(2,), window_size=4),
+        lambda: hub_vit(transformers.ViTForImageClassification),
+        lambda: hub_vit(transformers.DeiTForImageClassification),
+        lambda: torchvision.models.VisionTransformer(32, 4, 1, 2, 16, 32),
+    ],
+)
+def test_a_transformer_is_made_to_take_a_smaller_input_and_reloads(build):
+    network = Network(build().eval(), tiny.PREPROCESSING)
+    for parameter in network.module.parameters():
+        nn.init.normal_(parameter, std=0.2)
+    for side in (24, 16):
+        network.preprocessing = network.preprocessing.model_copy(update={"input_size": (side, side)})
+        network.adapt_to_input_size()
+    load_state(fresh := build().eval(), network_state(network))
+    small = network.example_input(2)
+    torch.testing.assert_close(fresh(small), network.module(small), rtol=0, atol=0)
 
 
 def test_concatenated_channels_are_prunable():

@@ -8,6 +8,7 @@ from pydantic import BaseModel
 from torch import nn
 
 from otx_opt.errors import InputError
+from otx_opt.network.positions import resample_positions
 
 _SIZE_ATTRIBUTES = (
     "in_channels",
@@ -27,6 +28,9 @@ class RemovedBlock(nn.Module):
 
     def forward(self, inputs: torch.Tensor, *_: object, **__: object) -> torch.Tensor:
         return inputs
+
+    def set_input_size(self, *_: object, **__: object) -> None:
+        """timm's windowed transformers tell each of their blocks."""
 
 
 class FactoredConvolution(nn.Module):
@@ -54,6 +58,8 @@ class FusedNorm(nn.Sequential):
 
 
 class Edits(BaseModel):
+    input_size: tuple[int, int] | None = None
+    """What a transformer's position embeddings were resampled to."""
     removed_blocks: list[str] = []
     factored: list[str] = []
     fused_norms: list[str] = []
@@ -83,6 +89,8 @@ class Edits(BaseModel):
 
     def replay(self, module: nn.Module, state: Mapping[str, torch.Tensor]) -> None:
         """Gives a freshly built module the structure that `state` fits."""
+        if self.input_size:
+            resample_positions(module, self.input_size)
         try:
             for name in self.removed_blocks:
                 module.set_submodule(name, RemovedBlock(), strict=True)

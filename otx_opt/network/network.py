@@ -17,6 +17,7 @@ from otx_opt.entities.preprocessing import Preprocessing
 from otx_opt.errors import InputError, first_line
 from otx_opt.network.edits import Edits
 from otx_opt.network.export import convert
+from otx_opt.network.positions import resample_positions
 
 # A dense model has a few exact zeros too.
 _LEAST_SPARSITY = 0.01
@@ -115,6 +116,15 @@ class Network:
                 f"The model fails on an input of shape {self.preprocessing.input_shape}: {first_line(error)}. "
                 "Set preprocessing.input_size to the size that it was trained at."
             ) from error
+
+    def adapt_to_input_size(self) -> None:
+        """Raises if the module cannot be made to take the size of `preprocessing`."""
+        try:
+            self.output_shape()
+        except InputError:
+            self.edits.input_size = self.preprocessing.input_size
+            resample_positions(self.torch_module, self.preprocessing.input_size)
+            self.output_shape()
 
     def run(self, batch: np.ndarray) -> np.ndarray:
         with torch.no_grad():

@@ -64,7 +64,7 @@ class Shrinker:
         sizes = [(side, step * max(round(side * width / height / step), 1)) for side in sides]
         try:
             for size in sizes[:1]:
-                self.resized("trial", self.preprocessing(size)).output_shape()
+                self.resized("trial", self.preprocessing(size))
         except InputError:
             self._job.control.note("The input size stays, because this model takes no other.")
             return []
@@ -109,11 +109,14 @@ class Shrinker:
         network = self._start.cloned(name, preprocessing=preprocessing)
         if preprocessing != self._start.preprocessing:
             network.add_method("INPUT_RESOLUTION")
+            network.adapt_to_input_size()
         return network
 
     def shrink(self, name: str, preprocessing: Preprocessing, level: int) -> Network:
-        network, plan, original = self.resized(name, preprocessing), self.plans[level], self._start.torch_module
+        network, plan = self.resized(name, preprocessing), self.plans[level]
         if level:
+            resampled = network.edits.input_size != self._start.edits.input_size
+            original = (network.cloned("unpruned") if resampled else self._start).torch_module
             removed = {group: self._orders[group][width:] for group, width in plan.widths.items()}
             kept = remove_channels(network, self.groups, removed)
             remove_blocks(network, plan.removed_blocks)
