@@ -104,6 +104,12 @@ def test_a_lead_within_the_timings_error_does_not_cost_accuracy():
     assert Standings(Goal(1), [plain, hardly_faster, candidate("faster", 2.1, distance=0.9)]).best().name == "faster"
 
 
+@pytest.mark.parametrize(("distances", "is_little"), [([], False), ([0.8], True), ([0.8, 0.2], False)])
+def test_room_is_judged_by_the_nearest_candidate(distances, is_little):
+    candidates = [candidate(str(each), 2, distance=each, drop=each) for each in distances]
+    assert Standings(Goal(1), candidates).has_little_room() == is_little
+
+
 def test_latency_target_takes_the_most_accurate_that_meets_it():
     candidates = [candidate("a", 2, 0.1), candidate("b", 3, 2), candidate("worse", 2.8, 3), candidate("c", 5, 4)]
     standings = Standings(Goal(100, latency_target_ms=4), candidates)

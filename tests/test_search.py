@@ -97,6 +97,19 @@ def test_a_job_repeated_from_its_config_still_distils_in_bfloat16_where_the_cpu_
     assert seen == {torch.bfloat16}
 
 
+def test_smaller_candidates_keep_the_float_layers_that_int8_needed(model, data):
+    # A channel that the head ignores dwarfs the others, so their shared range rounds them to zero.
+    model[3][1].bias.data[0] = 30_000
+    model[6].weight.data[:, 0] = 0
+    stages = {f"recipe.stages.{name}.when": "never" for name in ("better_settings", "room")}
+    options = QUICK | stages | {f"{SEARCH}.alignment": 128, f"{SEARCH}.distillation_epochs": 0}
+    candidates = otx_opt.optimize(model, data, preset="fastest", max_drop=5, options=options).report.candidates
+    by_name = {each.name: each for each in candidates}
+    assert by_name["int8"].drop > 20
+    assert by_name["size28"].drop < 5
+    assert "6" in by_name[by_name["size28"].parent].details["float_layers"]
+
+
 def test_nothing_to_prune_gives_plain_int8_and_says_so(model, data):
     options = QUICK | {f"{SEARCH}.alignment": 128, "job.objective": "throughput"}
     entity = otx_opt.optimize(model, data, preset="nncf_quantization_pruning", options=options)

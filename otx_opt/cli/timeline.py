@@ -15,7 +15,7 @@ def timeline_view(recipe: Recipe) -> Group:
     table.columns[0].no_wrap = table.columns[1].no_wrap = True
     for stage in recipe.active_stages:
         if recipe.is_staged:
-            condition = ", if over budget" if stage.options.when == "over_budget" else ""
+            condition = f", if {stage.options.when.replace('_', ' ')}" if stage.options.is_conditional else ""
             table.add_row(Text(stage.name + condition, "bold"))
         rows = sorted(zip(stage.keys, stage.modifiers, strict=True), key=lambda pair: getattr(pair[1], "start", -1))
         for key, modifier in rows:

@@ -68,6 +68,8 @@ def run_stages(recipe: Recipe, job: Job) -> bool:
 def _is_due(stage: Stage, job: Job) -> bool:
     if stage.options.when == "over_budget" and not job.gate.standings.needs_accuracy():
         return False
+    if stage.options.when == "little_room" and not job.gate.standings.has_little_room():
+        return False
     if stage.needs_torch_model and job.network.module is None:
         reason = "it needs a PyTorch model, not an ONNX or IR file"
     elif job.options.job.runtime != "openvino" and any(each.needs_openvino for each in stage.modifiers):

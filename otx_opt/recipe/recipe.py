@@ -32,8 +32,11 @@ Modifiers = dict[str, dict[str, Any] | None]
 
 
 class StageOptions(Options):
-    when: Literal["always", "over_budget", "never"] = "always"
-    """over_budget: only while every candidate that is fast enough loses too much."""
+    when: Literal["always", "over_budget", "little_room", "never"] = "always"
+    """over_budget: only while every candidate that is fast enough loses too much.
+
+    little_room: only if every candidate takes over a third of the budget.
+    """
     epochs: int = Field(0, ge=0)
     """More than 0 makes it a training stage. Scheduled modifiers give their own epochs."""
     weight: float = Field(1, gt=0)
@@ -43,6 +46,10 @@ class StageOptions(Options):
     metadata: dict[str, Any] = Field(default_factory=dict)
     modifiers: Modifiers = Field(min_length=1)
     """Options by modifier. The key is its type, unless the options give a `type`."""
+
+    @property
+    def is_conditional(self) -> bool:
+        return self.when in ("over_budget", "little_room")
 
 
 class RecipeOptions(Options):
@@ -237,8 +244,8 @@ def _parse_stage(name: str, options: StageOptions, variables: Variables, place: 
         except InputError as error:
             problems.append(str(error))
     scheduled = {key: each for key, each in modifiers.items() if isinstance(each, ScheduledModifier)}
-    if scheduled and (options.epochs or options.when == "over_budget"):
-        problems.append(f"{place}modifiers give their own epochs, so the stage takes no `epochs` or `over_budget`.")
+    if scheduled and (options.epochs or options.is_conditional):
+        problems.append(f"{place}modifiers give their own epochs, so the stage takes no `epochs` or condition.")
     if problems:
         raise InputError("\n".join(problems))
     keys = [key for key in modifiers if key not in scheduled] + sorted(scheduled, key=lambda key: scheduled[key].order)

@@ -99,6 +99,9 @@ class Standings:
         """Whether winning accuracy back would turn a fast candidate into the first qualifying one."""
         return not self.qualifying() and any(self.goal.fast_enough(each) for each in self)
 
+    def has_little_room(self) -> bool:
+        return min((each.expected_drop for each in self), default=0) > self.goal.budget / 3
+
     def front(self) -> list[Candidate]:
         """The candidates that no other beats in both speed and distance, fastest first."""
         front: list[Candidate] = []

@@ -13,7 +13,7 @@ from otx_opt.modifiers.pruning.groups import ChannelGroup, remove_channels
 from otx_opt.modifiers.pruning.planning import Plan
 from otx_opt.modifiers.pruning.search import CALIBRATION_IMAGES, student_runner
 from otx_opt.modifiers.pruning.shrinking import Shrinker
-from otx_opt.modifiers.quantization.post_training import best_settings, quantize
+from otx_opt.modifiers.quantization.precedent import Precedent
 from otx_opt.modifiers.quantization.scopes import operations_outside
 from otx_opt.network.network import Network
 from otx_opt.runner.checkpoints import Checkpoints
@@ -55,7 +55,8 @@ class _Trials(Hook):
         if not self._shrinker.groups:
             raise InputError("filter_pruning finds no filters that it may take from this model.")
         self._shrinker.rank([])
-        self._plain = best_settings(job)[0] if options.quantize else None
+        self._int8 = Precedent.of(job)
+        self._plain = self._int8.candidate if options.quantize else None
         self.epochs_left = options.epochs
 
     def run(self, rate: float, epochs: int, rate_factor: float) -> bool | None:
@@ -94,9 +95,8 @@ class _Trials(Hook):
         runner.should_stop |= candidate.within_budget
 
     def _proposal(self, network: Network, technique: str, parent: str | None, same_structure: bool = False) -> Proposal:
-        settings = best_settings(self._job)[1]
         graph = (
-            quantize(self._job, network, settings, CALIBRATION_IMAGES) if self._options.quantize else network.export()
+            self._int8.quantize(self._job, network, CALIBRATION_IMAGES) if self._options.quantize else network.export()
         )
         return Proposal(graph, network, technique, parent, same_structure=same_structure)
 

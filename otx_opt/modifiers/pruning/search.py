@@ -17,7 +17,7 @@ from otx_opt.errors import InputError, JobCancelled, first_line, some_of
 from otx_opt.modifiers.pruning.forecast import Point
 from otx_opt.modifiers.pruning.shrinking import Shrinker
 from otx_opt.modifiers.pruning.strategy import Attempt, Strategy
-from otx_opt.modifiers.quantization.post_training import best_settings, quantize
+from otx_opt.modifiers.quantization.precedent import Precedent
 from otx_opt.network.network import Network
 from otx_opt.runner.checkpoints import Checkpoints
 from otx_opt.runner.devices import trains_faster_in_half
@@ -38,7 +38,7 @@ _FARTHEST_STUDENT = 6
 
 
 def search(job: Job, options: PruningSearch) -> None:
-    plain, _ = best_settings(job)
+    plain = Precedent.of(job).candidate
     standings = job.gate.standings
     if options.quantize and (plain is None or plain.expected_drop >= standings.goal.budget):
         job.control.note("Nothing was pruned: quantization alone takes the whole budget.")
@@ -168,8 +168,7 @@ class _Search(Hook):
             started, network = time.monotonic(), make()
             _return_free_memory()
             job.control.step("Exporting to OpenVINO")
-            settings = best_settings(job)[1]
-            graph = quantize(job, network, settings, CALIBRATION_IMAGES) if self._plain else network.export()
+            graph = Precedent.of(job).quantize(job, network, CALIBRATION_IMAGES) if self._plain else network.export()
             details = {"search": asdict(replace(how, seconds=time.monotonic() - started))}
             return Proposal(graph, network, technique, parent.name if parent else None, details, how.rounds > 0)
 

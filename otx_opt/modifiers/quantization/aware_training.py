@@ -10,7 +10,8 @@ import nncf
 import torch
 from torch import Tensor, nn
 
-from otx_opt.modifiers.quantization.post_training import best_settings, nncf_arguments, quantize
+from otx_opt.modifiers.quantization.post_training import nncf_arguments, quantize
+from otx_opt.modifiers.quantization.precedent import Precedent
 from otx_opt.modifiers.quantization.scopes import operations, operations_outside
 from otx_opt.modifiers.quantization.settings import QuantizationSettings
 from otx_opt.network.network import Network
@@ -75,17 +76,12 @@ class AwareTrainingHook(Hook):
         self._batch_norm_images = batch_norm_images
 
     def on_start(self, runner: Runner) -> None:
-        job, standings = runner.job, runner.job.gate.standings
-        start, settings = best_settings(job)
-        partly_float = [
-            each for each in standings if "float_layers" in each.details and standings.goal.fast_enough(each)
-        ]
-        start = min(partly_float, key=lambda each: each.distance, default=start)
+        job, precedent = runner.job, Precedent.of(runner.job)
+        start, settings = precedent.candidate, precedent.settings
         self._parent, self._settings = start.name if start else None, settings
         count = settings.calibration_images or job.options.pot_parameters.stat_subset_size
-        float_layers = start.details.get("float_layers", []) if start else []
         calibrate_quantizers(
-            runner.module, job.calibration(job.network, count, torch.from_numpy), settings, float_layers
+            runner.module, job.calibration(job.network, count, torch.from_numpy), settings, precedent.float_layers
         )
         runner.learns_ranges = True
         # Statistics that follow small batches of a small dataset would drift from the original's.

@@ -14,6 +14,10 @@ import openvino.opset13 as ops
 from otx_opt.deploy.runtime import CompiledModel
 
 
+def gains_from_channel_ranges(quantized: ov.Model) -> bool:
+    return any(_is_gate(node) or _can_split(node) for node in quantized.get_ops())
+
+
 def with_channel_ranges(quantized: ov.Model, graph: ov.Model, inputs: Iterable[np.ndarray]) -> ov.Model:
     """Changes `quantized`, with ranges measured on `graph`, its float original."""
     for node in quantized.get_ordered_ops():

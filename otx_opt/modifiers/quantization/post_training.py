@@ -11,7 +11,7 @@ from nncf.quantization.range_estimator import RangeEstimatorParameters, RangeEst
 
 from otx_opt.deploy.runtime import Runnable
 from otx_opt.entities.report import Candidate
-from otx_opt.modifiers.quantization.channel_ranges import with_channel_ranges
+from otx_opt.modifiers.quantization.channel_ranges import gains_from_channel_ranges, with_channel_ranges
 from otx_opt.modifiers.quantization.linear_layers import LinearForm, as_convolutions, best_linear_form
 from otx_opt.modifiers.quantization.onnx_qdq import quantize_onnx
 from otx_opt.modifiers.quantization.scopes import nodes_outside
@@ -158,6 +158,8 @@ def tune(job: Job, trials: Mapping[str, QuantizationSettings]) -> None:
         moot = {"asymmetric_activations", "channel_ranges", "bias_correction", "smooth_quant_alpha"}
     else:
         moot = {"asymmetric_activations"} if quantizes_attention(job) else {"smooth_quant_alpha"}
+        if (first := best_settings(job)[0]) and not gains_from_channel_ranges(job.gate.graph_of(first.name)):
+            moot.add("channel_ranges")
     for position, (name, trial) in enumerate(trials.items()):
         best, settings = best_settings(job)
         changes = {
