@@ -4,13 +4,8 @@ import json
 from functools import partial
 from pathlib import Path
 
-from benchmarks.harness import TIMING_SECONDS, Bench, Run, arguments, kept, remembered, run_job, write_row
-
-# isort: split
-import nncf
-import openvino as ov
-
 import otx_opt
+from benchmarks.harness import TIMING_SECONDS, Bench, Run, arguments, kept, remembered, run_job, write_row
 from otx_opt import Description
 from otx_opt.deploy.timing import time_interleaved
 
@@ -37,12 +32,6 @@ def trained(name: str, data: Path, out: Path) -> Run:
     return run
 
 
-def plain_int8(bench: Bench, baseline: ov.Model, *, transformer: bool) -> ov.Model:
-    """On the whole shipped graph, as a user who had exported it would."""
-    calibration = bench.calibration(Description.read(baseline).preprocessing)
-    return nncf.quantize(baseline, calibration, model_type=nncf.ModelType.TRANSFORMER if transformer else None)
-
-
 def main() -> None:
     given = arguments([*MODELS, *(f"{name}-{job}" for name in MODELS for job in JOBS)])
     for case in given.cases:
@@ -60,7 +49,10 @@ def main() -> None:
         )
 
         bench, report = Bench(given.data / name, task), run.report
-        peer, _ = kept(given.out / f"nncf-{name}", partial(plain_int8, bench, run.baseline, transformer=not epochs))
+        # The whole shipped graph, as a user who had exported it would quantize it.
+        preprocessing = Description.read(run.baseline).preprocessing
+        quantize = partial(bench.plain_int8, run.baseline, preprocessing, transformer=not epochs)
+        peer, _ = kept(given.out / f"nncf-{name}", quantize)
         peer_drop = report.baseline.score - remembered(
             given.out / f"nncf-{name}/score.json", partial(bench.score, peer)
         )

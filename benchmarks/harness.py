@@ -108,8 +108,11 @@ class Bench:
     def calibration(self, preprocessing: otx_opt.Preprocessing) -> nncf.Dataset:
         return nncf.Dataset(list(self._loader.inputs(self.splits.train[:CALIBRATION_IMAGES], preprocessing)))
 
-    def plain_int8(self, graph: ov.Model, preprocessing: otx_opt.Preprocessing) -> ov.Model:
-        return nncf.quantize(graph, self.calibration(preprocessing))
+    def plain_int8(
+        self, graph: ov.Model, preprocessing: otx_opt.Preprocessing, *, transformer: bool = False
+    ) -> ov.Model:
+        model_type = nncf.ModelType.TRANSFORMER if transformer else None
+        return nncf.quantize(graph, self.calibration(preprocessing), model_type=model_type)
 
     def score(
         self,

@@ -7,13 +7,41 @@ from benchmarks.harness import TIMING_SECONDS, Bench, arguments, flowers_model, 
 from otx_opt import Description
 from otx_opt.deploy.timing import time_interleaved
 
-CASES = {
-    "pruning-1": (None, "nncf_quantization_pruning", 1, "15m"),
-    "fastest-1": (None, "fastest", 1, "15m"),
-    "fastest-3": (None, "fastest", 3, "10m"),
-    "resnet50": (("ResNet-50", "timm:resnet50.a1_in1k"), "fastest", 1, "7m"),
-    "mobilenet-large": (("MobileNetV3-large", "timm:mobilenetv3_large_100.ra_in1k"), "fastest", 1, "5m"),
+# Title, spec, dataset, and the flags that first fine-tune it there.
+MODELS = {
+    "resnet18": ("ResNet-18", None, "flowers", []),
+    "resnet50": ("ResNet-50", "timm:resnet50.a1_in1k", "imagenet-1k", []),
+    "mobilenet": ("MobileNetV3-large", "timm:mobilenetv3_large_100.ra_in1k", "imagenet-1k", []),
+    "mobilenet-flowers": (
+        "MobileNetV3-large on flowers",
+        "timm:mobilenetv3_large_100.ra_in1k",
+        "flowers",
+        ["--epochs", 3],
+    ),
+    "deit-flowers": (
+        "DeiT-tiny on flowers",
+        "timm:deit_tiny_patch16_224.fb_in1k",
+        "flowers",
+        ["--epochs", 2, "--set", "learning_parameters.mixed_precision=true"],
+    ),
 }
+CASES = {
+    "pruning-1": ("resnet18", "nncf_quantization_pruning", 1, "15m"),
+    "fastest-1": ("resnet18", "fastest", 1, "15m"),
+    "fastest-3": ("resnet18", "fastest", 3, "10m"),
+    "resnet50": ("resnet50", "fastest", 1, "7m"),
+    "mobilenet-large": ("mobilenet", "fastest", 1, "5m"),
+    "mobilenet-flowers": ("mobilenet-flowers", "fastest", 1, "5m"),
+    "deit-flowers": ("deit-flowers", "fastest", 1, "5m"),
+}
+
+
+def model_flags(name: str, data: Path, out: Path) -> list[object]:
+    _, spec, dataset, training = MODELS[name]
+    if training:
+        flags = ["--mode", "train", "--model", spec, "--data", data / dataset, *training]
+        return ["--model", run_job(flags, out / f"trained-{name}", "run").folder]
+    return ["--model", spec] if spec else flowers_model(data)
 
 
 def memory(data: Path, out: Path) -> None:
@@ -36,18 +64,18 @@ def main() -> None:
         if case == "memory":
             memory(given.data, given.out)
             continue
-        hub_model, preset, budget, limit = CASES[case]
-        folder = given.data / ("imagenet-1k" if hub_model else "flowers")
-        model = ["--model", hub_model[1]] if hub_model else flowers_model(given.data)
+        name, preset, budget, limit = CASES[case]
+        title, _, dataset, _ = MODELS[name]
+        folder, model = given.data / dataset, model_flags(name, given.data, given.out)
         flags = ["--data", folder, "--preset", preset, "--max-drop", budget, "--time-limit", limit]
         run = run_job([*model, *flags], given.out / case)
         preprocessing = Description.read(run.baseline).preprocessing
-        quantize = partial(Bench(folder).plain_int8, run.baseline, preprocessing)
-        peer, _ = kept(given.out / f"nncf-{case if hub_model else 'flowers'}", quantize)
+        quantize = partial(Bench(folder).plain_int8, run.baseline, preprocessing, transformer="deit" in name)
+        peer, _ = kept(given.out / f"nncf-{name}", quantize)
         _, ours, theirs = time_interleaved([run.baseline, run.model, peer], TIMING_SECONDS)
         report = run.report
         chosen = f"`{report.candidate}`" + ("" if report.verdict == "accepted" else " (not met)")
-        job = f"{hub_model[0] if hub_model else 'ResNet-18'}, `{preset}`, budget {budget}, {limit}"
+        job = f"{title}, `{preset}`, budget {budget}, {limit}"
         cells = [job, f"{report.drop:.1f}", f"{report.expected_drop:.1f}"]
         cells += [f"{ours.speedup:.2f}x", f"{ours.speedup / theirs.speedup:.2f}x", chosen]
         write_row("pruning", [*cells, f"{run.seconds:.0f} s, {run.peak_gb:.1f} GB"])
