@@ -7,7 +7,7 @@ import transformers
 from torch import nn
 
 from otx_opt import Network
-from otx_opt.deploy.runtime import CompiledModel
+from otx_opt.deploy.runtime import CompiledModel, layer_name
 from otx_opt.modifiers.pruning.blocks import find_blocks, remove_blocks
 from otx_opt.modifiers.pruning.factoring import RankStudy, factor_layers, find_factorable
 from otx_opt.modifiers.pruning.groups import find_groups, remove_channels
@@ -302,6 +302,26 @@ def test_layers_whose_weights_the_model_reads_are_not_factored():
             return self.layer(x.to(self.layer.weight.dtype)).flatten(1)
 
     assert find_factorable(Network(Peeking(), tiny.PREPROCESSING)) == []
+
+
+def test_layers_with_dead_channels_are_factored():
+    torch.manual_seed(0)
+    for _ in range(20):
+        module = tiny.unit(128, 32).eval()
+        module[0].weight.data[:, torch.rand(128) < 0.4] *= 1e-40  # as weight decay leaves many of DenseNet's
+        cut = Network(module, tiny.PREPROCESSING).cloned("cut")
+        factor_layers(cut, module, {"0": 20}, {"0": (torch.eye(384), torch.eye(96))}, {})
+        assert all(each.isfinite().all() for each in cut.module.parameters())
+
+
+def test_exported_layers_keep_their_names_beside_dead_filters_and_lone_norms():
+    module = nn.Sequential(tiny.unit(3, 32), tiny.unit(32, 32), tiny.unit(32, 32), nn.BatchNorm2d(32))
+    module[2][0].weight.data[:16] *= 1e-25
+    nn.init.uniform_(module[3].weight, 1, 2)
+    nn.init.uniform_(module[3].bias, 1, 2)
+    nodes = Network(module.eval(), tiny.PREPROCESSING).export().get_ordered_ops()
+    names = [node.get_friendly_name() for node in nodes if node.get_type_name() in ("Convolution", "Multiply")]
+    assert [layer_name([name]) for name in names] == ["0.0", "1.0", "2.0", "3"]
 
 
 def test_every_convolution_has_a_time_in_the_profile():

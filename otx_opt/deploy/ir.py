@@ -105,8 +105,9 @@ def _marked_raw(graph: ov.Model) -> list[ov.Output]:
     return [output for node in graph.get_ops() for output in node.outputs() if _RAW in output.names]
 
 
-def read_model(path: Path) -> ov.Model:
+def read_model(path: str | Path) -> ov.Model:
     """Reads an IR or ONNX file."""
+    path = Path(path)
     for needed in (path, path.with_suffix(".bin")) if path.suffix.lower() == ".xml" else (path,):
         if not needed.is_file():
             raise InputError(f"The model file {needed} does not exist.")

@@ -24,6 +24,7 @@ def convert(module: nn.Module, example: torch.Tensor, shape: Sequence[int] | Non
         raise InputError(f"The model cannot be exported to OpenVINO: {first_line(error)}") from error
     graph.input(0).tensor.set_names({"image"})
     _name_convolutions(graph, module)
+    _name_norm_scales(graph)
     if hasattr(module, QUANTIZERS):
         compress_quantize_weights_transformation(graph)
     return graph
@@ -49,6 +50,16 @@ def _name_convolutions(graph: ov.Model, module: nn.Module) -> None:
             node.set_friendly_name(f"__module.{name}/folded/{uses[name]}")
 
 
+def _name_norm_scales(graph: ov.Model) -> None:
+    """A batch norm that follows no convolution becomes a product and a sum, and only the sum keeps its name."""
+    for node in graph.get_ops():
+        if node.get_type_name() == "Add" and "aten::batch_norm/" in (name := node.get_friendly_name()):
+            scale = node.input_value(0).node
+            if scale.get_type_name() == "Multiply" and not scale.get_friendly_name().startswith("__module."):
+                scale.set_friendly_name(f"{name}/scale")
+
+
 def _alignment(first: np.ndarray, second: np.ndarray) -> float:
+    first, second = first.astype(float), second.astype(float)  # the squares of a dead filter underflow in 32 bits
     lengths = np.linalg.norm(first, axis=1) * np.linalg.norm(second, axis=1)
-    return float((np.abs((first * second).sum(1)) / (lengths + 1e-30)).sum())
+    return float((np.abs((first * second).sum(1)) / (lengths + 1e-300)).sum())

@@ -134,8 +134,8 @@ def _factors(weight: Tensor, moments: Moments, rank: int) -> tuple[Tensor, Tenso
     outputs, inputs, height, width = weight.shape
     left, right = _root(moments[0], _INPUT_DAMPING), _root(moments[1], _GRADIENT_DAMPING)
     matrix = weight.detach().permute(1, 2, 0, 3).reshape(inputs * height, outputs * width)
-    weighted = left.T @ matrix @ right
-    directions = torch.linalg.eigh(weighted @ weighted.T).eigenvectors.flip(1)[:, :rank]
+    weighted = (left.T @ matrix @ right).double()  # in 32 bits, the tiny weights of dead channels break eigh
+    directions = torch.linalg.eigh(weighted @ weighted.T).eigenvectors.flip(1)[:, :rank].float()
     first = torch.linalg.solve_triangular(left.T, directions, upper=True).T
     second = directions.T @ left.T @ matrix
     # A component's strength is shared evenly by the values between the halves and the weights that read them,
