@@ -308,7 +308,7 @@ def test_layers_with_dead_channels_are_factored():
     torch.manual_seed(0)
     for _ in range(20):
         module = tiny.unit(128, 32).eval()
-        module[0].weight.data[:, torch.rand(128) < 0.4] *= 1e-40  # as weight decay leaves many of DenseNet's
+        module[0].weight.data[:, torch.rand(128) < 0.6] *= 1e-40  # as weight decay leaves many of DenseNet's
         cut = Network(module, tiny.PREPROCESSING).cloned("cut")
         factor_layers(cut, module, {"0": 20}, {"0": (torch.eye(384), torch.eye(96))}, {})
         assert all(each.isfinite().all() for each in cut.module.parameters())
