@@ -105,7 +105,8 @@ def _by_activations(moments: Sequence[_Moments]) -> Tensor:
     size = unexplained.shape[-1]
     least = 1e-5 * unexplained.diagonal(dim1=1, dim2=2).mean(1, keepdim=True)
     taken = torch.zeros(size, dtype=torch.bool)
-    order = []
+    # Filled in place: a small tensor kept from each round would pin that round's large ones in the heap.
+    order = torch.empty(size, dtype=torch.long)
     while (left := size - int(taken.sum())) > 0:
         variances = unexplained.diagonal(dim1=1, dim2=2).maximum(least)
         gains = ((unexplained * weighted).sum(1) / variances).sum(0).nan_to_num(0)
@@ -116,8 +117,8 @@ def _by_activations(moments: Sequence[_Moments]) -> Tensor:
         weighted.baddbmm_(weighted[:, :, chosen], shares, alpha=-1)
         unexplained.baddbmm_(unexplained[:, :, chosen], shares, alpha=-1)
         taken[chosen] = True
-        order.append(chosen)
-    return torch.cat(order)
+        order[size - left :][: len(chosen)] = chosen
+    return order
 
 
 def _by_weights(module: nn.Module, group: ChannelGroup, importance: Importance) -> Tensor:
