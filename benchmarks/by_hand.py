@@ -53,7 +53,7 @@ def main() -> None:
     template = ModelTemplate("timm:resnet18.a1_in1k", data / "flowers-resnet18.safetensors")
     original, bench = ClassificationTask(TaskEnvironment()).load_network(template), Bench(data / "flowers")
     score = bench.score(original.export(), original.preprocessing)
-    plain, _ = kept(given.out / "nncf-flowers", lambda: bench.plain_int8(original.export(), original.preprocessing))
+    plain, _ = kept(given.out / "nncf-resnet18", lambda: bench.plain_int8(original.export(), original.preprocessing))
 
     def compare(title: str, name: str, make: Callable[[], Network], preprocessing: Preprocessing) -> None:
         graph, seconds = kept(given.out / name, lambda: bench.plain_int8(make().export(), preprocessing))

@@ -2,7 +2,7 @@
 _base_: _int8.yaml
 description: INT8 and filter pruning under one budget. Keeps the input size.
 stages:
-  # These settings cost no speed, and the search can spend the accuracy that they win back.
+  # These settings cost little speed, and the search can spend the accuracy that they win back.
   room:
     when: little_room
     modifiers:
