@@ -19,6 +19,7 @@ from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
 import otx_opt
 from otx_opt import InputError, ModelEntity
 from otx_opt.entities.schema import merged
+from otx_opt.network.checkpoint import write_checkpoint
 from tests import tiny
 
 SPARSE = """\
@@ -161,6 +162,21 @@ def test_a_killed_run_goes_on_to_the_same_weights(data, tmp_path):
     assert_same_weights(resumed, run(data, tmp_path / "whole", **changes).model)
     assert json.loads(resumed.get_data("training.json"))["sparsity"] == pytest.approx(0.5, abs=1e-3)
     assert (tmp_path / "broken/train/losses.csv").read_text() == (tmp_path / "whole/train/losses.csv").read_text()
+
+
+def test_a_run_stopped_the_moment_a_checkpoint_is_written_loses_no_loss(data, tmp_path, monkeypatch):
+    def write_and_stop(*arguments):
+        write_checkpoint(*arguments)
+        raise KeyboardInterrupt
+
+    changes = {"runconfig.num_steps": 4, "runconfig.checkpoint_steps": 2}
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("otx_opt.runner.checkpoints.write_checkpoint", write_and_stop)
+        run(data, tmp_path, **changes)
+    assert steps_in(tmp_path) == [2]
+    run(data, tmp_path, **changes)
+    rows = (tmp_path / "train/losses.csv").read_text().splitlines()
+    assert [row.partition(",")[0] for row in rows] == ["step", "1", "2", "3", "4"]
 
 
 @pytest.mark.parametrize("length", ["num_steps", "max_steps"])

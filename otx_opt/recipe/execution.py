@@ -13,7 +13,7 @@ from otx_opt.recipe.recipe import Recipe, Stage
 from otx_opt.recipe.timeline import BestCheckpoints, Timeline
 from otx_opt.runner.checkpoints import Checkpoints, NumberedCheckpoints
 from otx_opt.runner.hooks import StageProgress
-from otx_opt.runner.logs import Logs
+from otx_opt.runner.logs import Logs, LossFile
 from otx_opt.runner.runner import Hook, Runner
 from otx_opt.search.control import OutOfTime
 from otx_opt.search.job import Job
@@ -126,4 +126,4 @@ def _run_timeline(recipe: Recipe, stages: Sequence[Stage], job: Job) -> bool:
 def _runner(job: Job, name: str, hooks: list[Hook], epochs: float) -> Runner:
     job.network = job.network.cloned(name)
     checkpoints = NumberedCheckpoints() if job.run_config.model_dir else Checkpoints()
-    return Runner(job, name, [*hooks, StageProgress(), checkpoints, Logs()], epochs)
+    return Runner(job, name, [*hooks, StageProgress(), LossFile(), checkpoints, Logs()], epochs)

@@ -5,9 +5,36 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, TextIO
 
+from otx_opt.files import atomic_path
 from otx_opt.runner.runner import Hook, Runner
 
 logger = logging.getLogger("otx_opt")
+
+
+class LossFile(Hook):
+    """Goes before the checkpoints, so that every step in a checkpoint has its row."""
+
+    def __init__(self) -> None:
+        self._file: TextIO | None = None
+
+    def after_step(self, runner: Runner) -> None:
+        config = runner.job.run_config
+        if runner.is_main and config.model_dir and config.save_losses:
+            self._file = self._file or self._open(config.model_dir / str(config.mode) / "losses.csv", runner.step)
+            print(f"{runner.step},{runner.last_loss:.6g}", file=self._file)
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+
+    @staticmethod
+    def _open(file: Path, first_step: int) -> TextIO:
+        rows = file.read_text().splitlines()[1:] if file.exists() else []
+        # A killed run logged steps past its last checkpoint, which are now made again.
+        rows = [row for row in rows if "," in row and int(row.partition(",")[0]) < first_step]
+        with atomic_path(file) as staging:
+            staging.write_text("".join(f"{row}\n" for row in ["step,loss", *rows]))
+        return file.open("a", buffering=1)
 
 
 class Logs(Hook):
@@ -16,7 +43,6 @@ class Logs(Hook):
     def __init__(self) -> None:
         self._open = ExitStack()
         self._trackers: list[Any] = []
-        self._losses_file: TextIO | None = None
         self._losses: list[float] = []
 
     def on_ready(self, runner: Runner) -> None:
@@ -30,21 +56,12 @@ class Logs(Hook):
             self._trackers.append(tracker := _tracker(name, runner.name, folder))
             tracker.start()
             self._open.callback(tracker.finish)
-        if config.model_dir and config.save_losses:
-            file = folder / "losses.csv"
-            rows = file.read_text().splitlines()[1:] if file.exists() else []
-            # A killed run logged steps past its last checkpoint, which are about to be made again.
-            rows = [row for row in rows if "," in row and int(row.partition(",")[0]) <= runner.step]
-            self._losses_file = self._open.enter_context(file.open("w", buffering=1))
-            print("step,loss", *rows, sep="\n", file=self._losses_file)
 
     def after_step(self, runner: Runner) -> None:
         if not runner.is_main:
             return
         every, rate = runner.job.run_config.log_steps, runner.optimizer.param_groups[0]["lr"]
         self._losses.append(runner.last_loss)
-        if self._losses_file:
-            print(f"{runner.step},{runner.last_loss:.6g}", file=self._losses_file)
         if not every or runner.step % every == 0:
             self._track(runner, {"loss": runner.last_loss, "learning_rate": rate, "epoch": runner.now})
         if runner.step % every == 0 if every else runner.ends_epoch:
