@@ -5,6 +5,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+import timm
 import torch
 import yaml
 from torch import nn
@@ -44,6 +45,17 @@ def test_openvino_with_any_batch_and_size(optimized, tmp_path, precision):
     assert record.size_bytes < 0.6 * optimized.report.baseline.size_bytes
     model = CompiledModel(otx_opt.read_model(tmp_path / "out/openvino.xml"))
     assert model(np.zeros((5, 3, 40, 48), np.float32)).shape == (5, 3)
+
+
+def test_a_transformer_trains_and_exports_at_other_sizes_than_its_own(data, tmp_path):
+    torch.manual_seed(0)
+    model = timm.models.VisionTransformer(64, 8, num_classes=3, embed_dim=32, depth=1, num_heads=2)
+    options = tiny.OPTIONS | {"learning_parameters.learning_rate": 1e-3}
+    trained = otx_opt.train(model, data, epochs=4, options=options, out=tmp_path / "trained")
+    assert (model.pos_embed.shape[1], otx_opt.load_module(trained, model).pos_embed.shape[1]) == (1 + 8**2, 1 + 4**2)
+    record = otx_opt.export(model, tmp_path / "out", weights=trained, image_size=24, max_drop=10)
+    assert list(otx_opt.read_model(tmp_path / "out/openvino.xml").input(0).shape) == [1, 3, 24, 24]
+    assert record.score > 80
 
 
 def test_onnx_int8_is_standard_qdq_that_names_no_paths(optimized, tmp_path):

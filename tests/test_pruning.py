@@ -92,7 +92,7 @@ def hub_vit(kind):
 @pytest.mark.parametrize(
     "build",
     [
-        lambda: timm.create_model("test_vit", img_size=32, patch_size=4, depth=1),
+        lambda: timm.models.VisionTransformer(32, 4, embed_dim=16, depth=1, num_heads=2),
         lambda: timm.models.SwinTransformer(32, 1, embed_dim=8, depths=(2,), num_heads=(2,), window_size=4),
         lambda: hub_vit(transformers.ViTForImageClassification),
         lambda: hub_vit(transformers.DeiTForImageClassification),
@@ -105,7 +105,7 @@ def test_a_transformer_is_made_to_take_a_smaller_input_and_reloads(build):
         nn.init.normal_(parameter, std=0.2)
     for side in (24, 16):
         network.preprocessing = network.preprocessing.model_copy(update={"input_size": (side, side)})
-        network.adapt_to_input_size()
+        assert network.adapt_to_input_size()
     load_state(fresh := build().eval(), network_state(network))
     small = network.example_input(2)
     torch.testing.assert_close(fresh(small), network.module(small), rtol=0, atol=0)

@@ -41,8 +41,8 @@ def make_export(job: Job, source: Source, options: ExportOptions, folder: Path) 
     options = options.model_copy(update={"precision": options.precision or own})
     if options.image_size and options.image_size != source.network.preprocessing.input_size:
         resized = source.network.preprocessing.model_copy(update={"input_size": options.image_size})
-        source = replace(source, network=source.network.revised("resized", preprocessing=resized), int8=None)
-        source.network.output_shape()
+        source = replace(source, network=source.network.cloned("resized", preprocessing=resized), int8=None)
+        source.network.adapt_to_input_size()
     kind, name = FORMATS[options.format](job, source, options), f"{options.format}-{options.precision}"
     description = Description(job.problem.name, job.label_schema, source.network.preprocessing)
     gate, targets, records = job.gate, [item.target for item in job.splits.validation], []

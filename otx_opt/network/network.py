@@ -117,14 +117,16 @@ class Network:
                 "Set preprocessing.input_size to the size that it was trained at."
             ) from error
 
-    def adapt_to_input_size(self) -> None:
-        """Raises if the module cannot be made to take the size of `preprocessing`."""
+    def adapt_to_input_size(self) -> bool:
+        """Whether the module had to change to take the size of `preprocessing`. Raises if it cannot."""
         try:
             self.output_shape()
         except InputError:
-            self.edits.input_size = self.preprocessing.input_size
+            self.edits.input_size, self.graph = self.preprocessing.input_size, None
             resample_positions(self.torch_module, self.preprocessing.input_size)
             self.output_shape()
+            return True
+        return False
 
     def run(self, batch: np.ndarray) -> np.ndarray:
         with torch.no_grad():

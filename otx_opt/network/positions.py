@@ -4,9 +4,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from otx_opt.entities.preprocessing import Size
 from otx_opt.errors import InputError, first_line
-
-Size = tuple[int, int]
 
 
 def resample_positions(module: nn.Module, size: Size) -> None:

@@ -121,6 +121,8 @@ def _fit(
         if overrides.resize == "crop" or overrides.crop_pct not in (None, 1):
             raise InputError(f"The task '{problem.name}' needs whole images. Leave preprocessing's crop out.")
         network.preprocessing = network.preprocessing.model_copy(update={"resize": "stretch", "crop_pct": 1.0})
+    if overrides.input_size and network.module is not None and network.adapt_to_input_size():
+        network.notes.append("The model's position embeddings are resampled to preprocessing.input_size.")
 
     dataset = problem.match_labels(
         dataset, environment.label_schema or network.label_schema, problem.count_classes(network)
