@@ -1,11 +1,15 @@
 """The search's choices, on candidates with stated figures."""
 
 from dataclasses import asdict
+from types import SimpleNamespace
+
+import pytest
 
 from otx_opt.entities.report import Candidate
 from otx_opt.modifiers.pruning.forecast import Point
 from otx_opt.modifiers.pruning.planning import Plan
 from otx_opt.modifiers.pruning.strategy import Attempt, Strategy
+from otx_opt.modifiers.quantization.precedent import Precedent
 from otx_opt.search.standings import Goal, Standings
 
 FULL, SMALL = (224, 224), (160, 160)
@@ -114,3 +118,20 @@ def test_time_that_is_left_goes_to_a_student_just_past_the_usual_reach():
 
     assert with_student_at(1.4).name == "size160"
     assert with_student_at(2.5) is None
+
+
+@pytest.mark.parametrize(
+    ("distance", "expected"), [(1, ("float1", "enable", ["stem"])), (3, ("retuned", "disable", []))]
+)
+def test_float_layers_are_inherited_with_their_own_settings_or_not_at_all(distance, expected):
+    def int8(name, distance, parent=None, **details):
+        return candidate(name, 2, distance, parent=parent).model_copy(update={"weights": "own", "details": details})
+
+    tried = [
+        int8("first", 4, quantization={"overflow_fix": "enable"}),
+        int8("float1", distance, "first", float_layers=["stem"]),
+        int8("retuned", 2, "first", quantization={"overflow_fix": "disable"}),
+    ]
+    gate = SimpleNamespace(standings=Standings(Goal(budget=1), tried))
+    found = Precedent.of(SimpleNamespace(gate=gate, network=SimpleNamespace(revision="own")))
+    assert (found.candidate.name, found.settings.overflow_fix, found.float_layers) == expected

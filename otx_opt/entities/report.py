@@ -59,6 +59,10 @@ class Candidate(Figures):
     seconds: float = 0
     """When it was judged, counted from the start of the job."""
 
+    @property
+    def is_from_search(self) -> bool:
+        return "search" in self.details
+
 
 class ClassScore(BaseModel):
     name: str

@@ -42,7 +42,7 @@ def conclude(job: Job, preset: str, *, out_of_time: bool, scored_test_sets: Coll
 
     if out_of_time:
         job.control.note("The time limit ended the search.")
-    smaller = [each.name for each in standings if "search" in each.details]
+    smaller = [each.name for each in standings if each.is_from_search]
     if accepted and smaller and accepted.name not in smaller:
         job.control.note(f"None of the {len(smaller)} smaller candidates was measurably faster within the budget.")
     if shown and shown.sparsity and "SIMULATION" not in shown.methods:

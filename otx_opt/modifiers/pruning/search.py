@@ -38,15 +38,15 @@ _FARTHEST_STUDENT = 6
 
 
 def search(job: Job, options: PruningSearch) -> None:
-    plain = Precedent.of(job).candidate
-    standings = job.gate.standings
+    standings, precedent = job.gate.standings, Precedent.of(job)
+    plain = precedent.candidate
     if options.quantize and (plain is None or plain.expected_drop >= standings.goal.budget):
         job.control.note("Nothing was pruned: quantization alone takes the whole budget.")
         return
-    if standings.goal.latency_target_ms and any("search" not in each.details for each in standings.qualifying()):
+    if standings.goal.latency_target_ms and any(not each.is_from_search for each in standings.qualifying()):
         return
     try:
-        _Search(job, options, plain if options.quantize else None).run()
+        _Search(job, options, precedent).run()
     except (OutOfTime, JobCancelled, OSError):
         raise
     except Exception as error:  # a model may defeat any step here, and that must not cost a result in hand
@@ -55,13 +55,14 @@ def search(job: Job, options: PruningSearch) -> None:
         logger.debug("The search failed.", exc_info=True)
         job.control.note(f"The search for a smaller model ended early. {type(error).__name__}: {first_line(error)}")
     finally:
-        if not any("search" in each.details for each in standings):
+        if not any(each.is_from_search for each in standings):
             job.control.note("Nothing was pruned: no smaller candidate was finished.")
 
 
 class _Search(Hook):
-    def __init__(self, job: Job, options: PruningSearch, plain: Candidate | None) -> None:
-        self._job, self._options, self._plain = job, options, plain
+    def __init__(self, job: Job, options: PruningSearch, precedent: Precedent) -> None:
+        self._job, self._options, self._precedent = job, options, precedent
+        self._plain = plain = precedent.candidate if options.quantize else None
         start = Point(job.network.preprocessing.input_size, 0, *((plain.speedup, plain.distance) if plain else (1, 0)))
         self._strategy = Strategy(job.gate.standings, start, job.gate.baseline.latency_ms)
         self._started = job.control.elapsed
@@ -168,7 +169,7 @@ class _Search(Hook):
             started, network = time.monotonic(), make()
             _return_free_memory()
             job.control.step("Exporting to OpenVINO")
-            graph = Precedent.of(job).quantize(job, network, CALIBRATION_IMAGES) if self._plain else network.export()
+            graph = self._precedent.quantize(job, network, CALIBRATION_IMAGES) if self._plain else network.export()
             details = {"search": asdict(replace(how, seconds=time.monotonic() - started))}
             return Proposal(graph, network, technique, parent.name if parent else None, details, how.rounds > 0)
 

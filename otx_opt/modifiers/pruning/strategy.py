@@ -50,7 +50,7 @@ class Strategy:
         self._needed_speedup = baseline_ms / self._goal.latency_target_ms if self._goal.latency_target_ms else None
 
     def attempts(self) -> list[tuple[Candidate, Attempt]]:
-        return [(each, Attempt(**each.details["search"])) for each in self._standings if "search" in each.details]
+        return [(each, Attempt(**each.details["search"])) for each in self._standings if each.is_from_search]
 
     def unpruned_at(self, size: tuple[int, int]) -> tuple[Candidate, Attempt] | None:
         """The better framing of a smaller input."""

@@ -158,7 +158,8 @@ def tune(job: Job, trials: Mapping[str, QuantizationSettings]) -> None:
         moot = {"asymmetric_activations", "channel_ranges", "bias_correction", "smooth_quant_alpha"}
     else:
         moot = {"asymmetric_activations"} if quantizes_attention(job) else {"smooth_quant_alpha"}
-        if (first := best_settings(job)[0]) and not gains_from_channel_ranges(job.gate.graph_of(first.name)):
+        first, asked = best_settings(job)[0], any(trial.channel_ranges for trial in trials.values())
+        if first and asked and not gains_from_channel_ranges(job.gate.graph_of(first.name)):
             moot.add("channel_ranges")
     for position, (name, trial) in enumerate(trials.items()):
         best, settings = best_settings(job)

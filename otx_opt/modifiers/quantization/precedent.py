@@ -29,8 +29,11 @@ class Precedent:
             for each in standings
             if "float_layers" in each.details and each.weights == start.weights and standings.goal.fast_enough(each)
         ]
-        nearest = min([start, *partly_float], key=lambda each: each.distance)
-        return cls(nearest, settings, nearest.details.get("float_layers", []))
+        if (nearest := min([start, *partly_float], key=lambda each: each.distance)) is start:
+            return cls(start, settings, [])
+        # Float layers are chosen for their parent's settings, which may since have been bettered.
+        settings = QuantizationSettings(**standings[str(nearest.parent)].details["quantization"])
+        return cls(nearest, settings, nearest.details["float_layers"])
 
     def quantize(self, job: Job, network: Network, images: int) -> Runnable:
         quantized = quantize(job, network, self.settings, images)
