@@ -98,6 +98,13 @@ def atomic_path(destination: Path) -> Iterator[Path]:
         shutil.rmtree(staging)
 
 
+def remove_half_written(folder: Path, *patterns: str) -> None:
+    """What `atomic_path` left of such names when its process was killed. Nobody may be writing them now."""
+    for pattern in patterns:
+        for staging in folder.glob(f".{pattern}.*.tmp"):
+            shutil.rmtree(staging, ignore_errors=True)
+
+
 def check_new_folder(folder: Path) -> None:
     """Refuses a result folder that `atomic_path` could not fill, or that holds anything."""
     if folder.is_dir() and any(folder.iterdir()):

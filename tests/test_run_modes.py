@@ -179,12 +179,28 @@ def test_a_run_stopped_the_moment_a_checkpoint_is_written_loses_no_loss(data, tm
     assert [row.partition(",")[0] for row in rows] == ["step", "1", "2", "3", "4"]
 
 
+def test_a_run_clears_away_the_checkpoint_that_a_killed_one_was_writing(data, tmp_path):
+    code = """
+import os, pathlib, sys
+from otx_opt.files import atomic_path
+with atomic_path(pathlib.Path(sys.argv[1], "checkpoint_2.mdl")) as staging:
+    staging.write_bytes(b"half")
+    os._exit(0)
+"""
+    tiny.python(code, tmp_path)
+    (own := tmp_path / ".notes.1.tmp").mkdir()
+    assert len(list(tmp_path.glob(".*.tmp"))) == 2
+    run(data, tmp_path, **{"runconfig.num_steps": 1})
+    assert list(tmp_path.glob(".*.tmp")) == [own]
+
+
 @pytest.mark.parametrize("length", ["num_steps", "max_steps"])
 def test_a_run_stopped_after_its_last_checkpoint_only_saves_its_model(data, tmp_path, monkeypatch, length):
     changes = {"runconfig": {"mode": "train_and_eval", length: 4, "eval_frequency": 2}, "optimizer.ema_decay": 0.9}
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(ModelEntity, "save", Mock(side_effect=KeyboardInterrupt))
         run(data, tmp_path / "broken", **changes)
+    assert (tmp_path / "broken/train_and_eval/scores.json").exists()
     finished, whole = run(data, tmp_path / "broken", **changes), run(data, tmp_path / "whole", **changes)
     assert (steps_in(tmp_path / "broken"), finished.model.folder.name) == ([2, 4], "model_4")
     assert finished.scores == whole.scores

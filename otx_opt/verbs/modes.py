@@ -20,7 +20,7 @@ from otx_opt.entities.params import LOADER_KEYS, Params, with_paths_from
 from otx_opt.entities.run_config import RunConfig
 from otx_opt.entities.schema import merged
 from otx_opt.errors import InputError, some_of
-from otx_opt.files import atomic_path, check_new_folder, read_yaml
+from otx_opt.files import atomic_path, check_new_folder, read_yaml, remove_half_written
 from otx_opt.launch import is_main_process
 from otx_opt.plugins import TASKS
 from otx_opt.quiet import quiet_libraries
@@ -138,6 +138,8 @@ def _train(
         weights, start = str(start), None
     options = _with_its_recipe(params, options, start)
     with _own_folder(config, given, options):
+        if is_main_process():
+            remove_half_written(Path(str(config.model_dir)), "*.mdl", "model_[0-9]*")
         if config.last_entity.exists():  # a kill may fall between saving it and deleting the marker
             config.missing_entity_marker.unlink(missing_ok=True)
         config = config.model_copy(update={"checkpoint_path": start and str(start)})
@@ -145,10 +147,11 @@ def _train(
         entity = train(model, dataset, **arguments, parameters=replace(parameters, run_config=config, resume=False))  # type: ignore[arg-type]
         if not is_main_process():
             return RunResult()
-        entity.save(out or config.last_entity)
-        config.missing_entity_marker.unlink(missing_ok=True)
         scores = json.loads(entity.get_data("training.json"))
-        return _saved(RunResult(scores["metric"], scores["evaluations"], entity), config)
+        result = _saved(RunResult(scores["metric"], scores["evaluations"], entity), config)
+        entity.save(out or config.last_entity)  # last, since it marks the run as finished
+        config.missing_entity_marker.unlink(missing_ok=True)
+        return result
 
 
 def _start_checkpoint(config: RunConfig) -> Path | None:
