@@ -57,6 +57,11 @@ def test_the_level_rises_with_room_and_falls_without():
     assert move(cut(7, 0.9)) is None
 
 
+def test_one_slow_timing_does_not_hide_the_levels_just_past_the_best():
+    mistimed = candidate("pruned12", PLANS[6].speedup, 1.3, level=12)
+    assert move(cut(7, 0.45), mistimed).level in (8, 9, 10)
+
+
 def test_labels_that_keep_measuring_high_lower_the_aim():
     assert move(cut(20, 0.9, drop=3), cut(21, 1, drop=3)).level < move(cut(20, 0.9, drop=1.1)).level - 3
 

@@ -37,13 +37,15 @@ def forecast(plans: Sequence[Plan], measured: Sequence[Point]) -> list[Point]:
         gained = np.log([point.speedup / unpruned[point.size].speedup for point in known])
         cost = np.interp(harms, harms[levels], np.log(np.maximum.accumulate(added)) - harms[levels])
         realized = np.clip(gained.sum() / gains[levels].sum(), 0.3, 1.2)
+        speedups = start.speedup * np.exp(realized * gains)
+        # One slow timing drags that line down, perhaps below the best candidate. A deeper cut still gains on a milder.
+        lifts = np.ones(len(plans))
+        for point in pruned:
+            if point.size == size:
+                lifts[point.level :] = max(point.speedup / speedups[point.level], 1)
+        distances = start.distance + np.exp(cost + harms)
         points += [
-            Point(
-                size,
-                level,
-                start.speedup * float(np.exp(realized * gains[level])),
-                start.distance + float(np.exp(cost[level] + harms[level])),
-            )
+            Point(size, level, float(speedups[level] * lifts[level]), float(distances[level]))
             for level in range(1, len(plans))
             if (size, level) not in tried
         ]
