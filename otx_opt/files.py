@@ -93,6 +93,10 @@ def atomic_path(destination: Path) -> Iterator[Path]:
     staging = Path(tempfile.mkdtemp(prefix=f".{destination.name}.", suffix=".tmp", dir=destination.parent))
     try:
         yield staging / "incomplete"
+        # Otherwise a power cut could keep the new name and lose its content.
+        for written in filter(Path.is_file, staging.rglob("*")):
+            with written.open("rb") as file:
+                os.fsync(file.fileno())
         (staging / "incomplete").replace(destination)
     finally:
         shutil.rmtree(staging)

@@ -1,5 +1,6 @@
 import io
 import json
+import os
 import re
 import shutil
 
@@ -21,6 +22,13 @@ def test_folder_holds_the_documented_files(optimized):
         *("openvino.xml", "openvino.bin", "report.json", "report.html"),
     }
     assert [path.name for path in optimized.folder.parent.iterdir()] == ["model"]
+
+
+def test_every_file_is_flushed_before_the_folder_gets_its_name(optimized, tmp_path, monkeypatch):
+    out, flushed = tmp_path / "copy", set()
+    monkeypatch.setattr(os, "fsync", lambda file: out.exists() or flushed.add(os.fstat(file).st_ino))
+    ModelEntity.load(optimized.folder).save(out)
+    assert flushed == {path.stat().st_ino for path in out.rglob("*") if path.is_file()}
 
 
 def test_fields_record_what_was_applied(optimized):

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import uuid
 from dataclasses import KW_ONLY, dataclass, field
 from enum import IntEnum
@@ -121,11 +120,13 @@ class ModelEntity:
         """Writes a new folder in one step: it is either whole or absent."""
         check_new_folder(Path(folder))
         with atomic_path(Path(folder).resolve()) as staging:
+            staging.mkdir()
             hashes = {}
             for key in self.data_keys:
                 data = self.get_data(key)
                 hashes[key] = hashlib.sha256(data).hexdigest()
-                _write_durably(staging / key, data)
+                (staging / key).parent.mkdir(parents=True, exist_ok=True)
+                (staging / key).write_bytes(data)
             manifest = {
                 "format_version": FORMAT_VERSION,
                 "id": self.id,
@@ -138,7 +139,7 @@ class ModelEntity:
                 "scored_test_sets": self.scored_test_sets,
                 "files": hashes,
             }
-            _write_durably(staging / MANIFEST, json.dumps(manifest, indent=2).encode())
+            (staging / MANIFEST).write_bytes(json.dumps(manifest, indent=2).encode())
         self.folder = Path(folder).resolve()
 
     @classmethod
@@ -182,11 +183,3 @@ def _checked_key(key: str) -> str:
     if not path.parts or path.is_absolute() or ".." in path.parts or "\\" in key or key == MANIFEST:
         raise InputError(f"'{key}' cannot name an entity's file: use a relative path other than {MANIFEST}.")
     return key
-
-
-def _write_durably(path: Path, data: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
