@@ -39,6 +39,19 @@ def test_stopped_job_leaves_no_result_and_goes_on(job, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["out"]
 
 
+def test_a_job_killed_while_it_saves_leaves_nothing_once_it_is_run_again(job, tmp_path):
+    code = """
+import os, sys, otx_opt.cli
+sys.addaudithook(lambda event, given: event == "open" and "incomplete/model.json" in str(given[0]) and os._exit(0))
+otx_opt.cli.main()
+"""
+    tiny.python(code, *job, "--out", tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+    assert list(tmp_path.rglob("*.tmp"))
+    assert cli(*job, "--out", tmp_path / "out").returncode == 0
+    assert [path.name for path in tmp_path.iterdir()] == ["out"]
+
+
 def test_config_repeats_a_job_without_library_noise(optimized, tmp_path):
     done = cli("optimize", "--config", optimized.folder / "config.yaml", "--model", tiny.SPEC, "--out", tmp_path / "o")
     assert done.returncode == 0, done.stderr

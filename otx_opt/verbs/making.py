@@ -195,5 +195,9 @@ def _saving(out: Location | None) -> Iterator[tuple[Path | None, ModelEntity]]:
         if work and work.is_dir() and not any(work.iterdir()):
             work.rmdir()
     if out and work:
-        entity.save(out)
+        # By way of the work folder, so that what a kill leaves half-written is cleared away with it.
+        shutil.rmtree(whole := work / "accepted", ignore_errors=True)
+        entity.save(whole)
+        check_new_folder(Path(out))
+        entity.folder = whole.replace(Path(out).resolve())
         shutil.rmtree(work)

@@ -17,7 +17,7 @@ from filelock import FileLock
 
 import otx_opt
 from otx_opt.entities.report import StandingsSoFar
-from otx_opt.files import atomic_path
+from otx_opt.files import atomic_path, remove_half_written
 from otx_opt.plugins import TASKS
 from otx_opt.verbs.making import work_folder
 from otx_opt_api.engine.order import Order, Outcome, Update
@@ -115,8 +115,8 @@ def _run(order: Order, settings: Settings, job_id: str, reporter: _Reporter) -> 
             return Outcome(state=State.NOT_MET, exit_status=error.exit_status, error=str(error))
     except Exception as error:
         return _failure(error, result)
-    for left in result.parent.glob(f".{result.name}.*"):
-        shutil.rmtree(left)
+    shutil.rmtree(work_folder(result), ignore_errors=True)
+    remove_half_written(result.parent, settings.standings_file(job_id).name)
     report = otx_opt.Report.model_validate_json((result / "report.json").read_bytes())
     if report.verdict == "accepted":
         return Outcome(state=State.SUCCEEDED, exit_status=0)
