@@ -102,6 +102,11 @@ def atomic_path(destination: Path) -> Iterator[Path]:
         shutil.rmtree(staging)
 
 
+def write_with_parents(file: Path, data: bytes) -> None:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_bytes(data)
+
+
 def remove_half_written(folder: Path, *patterns: str) -> None:
     """What `atomic_path` left of such names when its process was killed. Nobody may be writing them now."""
     for pattern in patterns:

@@ -13,7 +13,7 @@ from otx_opt.entities.hyperparameters import Hyperparameters
 from otx_opt.entities.labels import LabelSchemaEntity
 from otx_opt.entities.report import Report
 from otx_opt.errors import InputError, first_line
-from otx_opt.files import atomic_path, check_new_folder, parse_yaml, read_text
+from otx_opt.files import atomic_path, check_new_folder, parse_yaml, read_text, write_with_parents
 
 FORMAT_VERSION = 1
 MANIFEST = "model.json"
@@ -120,13 +120,11 @@ class ModelEntity:
         """Writes a new folder in one step: it is either whole or absent."""
         check_new_folder(Path(folder))
         with atomic_path(Path(folder).resolve()) as staging:
-            staging.mkdir()
             hashes = {}
             for key in self.data_keys:
                 data = self.get_data(key)
                 hashes[key] = hashlib.sha256(data).hexdigest()
-                (staging / key).parent.mkdir(parents=True, exist_ok=True)
-                (staging / key).write_bytes(data)
+                write_with_parents(staging / key, data)
             manifest = {
                 "format_version": FORMAT_VERSION,
                 "id": self.id,
@@ -139,7 +137,7 @@ class ModelEntity:
                 "scored_test_sets": self.scored_test_sets,
                 "files": hashes,
             }
-            (staging / MANIFEST).write_bytes(json.dumps(manifest, indent=2).encode())
+            write_with_parents(staging / MANIFEST, json.dumps(manifest, indent=2).encode())
         self.folder = Path(folder).resolve()
 
     @classmethod

@@ -25,7 +25,7 @@ from otx_opt.entities.model import (
     OptimizationMethod,
 )
 from otx_opt.entities.report import Report
-from otx_opt.files import atomic_path
+from otx_opt.files import atomic_path, write_with_parents
 from otx_opt.network.quantizers import QUANTIZERS
 from otx_opt.network.storage import network_state
 from otx_opt.recipe.recipe import Recipe
@@ -64,8 +64,7 @@ class Result:
     def write_unmet(self, folder: Path) -> None:
         with atomic_path(folder) as staging:
             for key, data in self.files.items():
-                (staging / key).parent.mkdir(parents=True, exist_ok=True)
-                (staging / key).write_bytes(data)
+                write_with_parents(staging / key, data)
 
 
 def optimized_result(

@@ -14,7 +14,7 @@ from otx_opt.entities.model import ModelEntity
 from otx_opt.entities.report import ExportRecord
 from otx_opt.entities.schema import merged
 from otx_opt.errors import BudgetNotMet, InputError
-from otx_opt.files import atomic_path, check_new_folder, parse_yaml
+from otx_opt.files import atomic_path, check_new_folder, parse_yaml, write_with_parents
 from otx_opt.launch import is_main_process
 from otx_opt.recipe.presets import with_recipe
 from otx_opt.recipe.recipe import Recipe
@@ -115,8 +115,7 @@ def transform(
         raise
     with atomic_path(folder) as staging:
         for key in [key for key in entity.data_keys if key.startswith("passes/")]:
-            (file := staging / key.removeprefix("passes/")).parent.mkdir(parents=True, exist_ok=True)
-            file.write_bytes(entity.get_data(key))
+            write_with_parents(staging / key.removeprefix("passes/"), entity.get_data(key))
             entity.delete_data(key)
         entity.save(staging / TRANSFORMED)
     entity.folder = folder / TRANSFORMED
