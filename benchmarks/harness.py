@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import re
 import subprocess
 import sys
@@ -26,6 +25,13 @@ from otx_opt.plugins import TASKS
 PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
 CALIBRATION_IMAGES = 300
 TIMING_SECONDS = 12
+# Linux starts a child's peak memory at its parent's, so a small process stands between a benchmark and its job.
+RECORD_PEAK = """
+import pathlib, resource, subprocess, sys
+status = subprocess.call(sys.argv[2:])
+pathlib.Path(sys.argv[1]).write_text(str(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss))
+sys.exit(status)
+"""
 
 
 def arguments(cases: Iterable[str]) -> argparse.Namespace:
@@ -68,13 +74,13 @@ def run_job(flags: Sequence[object], out: Path, command: str = "optimize") -> Ru
     record = out.with_name(f"{out.name}.json")
     if record.exists():
         return Run(out, *json.loads(record.read_text()))
-    started = time.monotonic()
-    process = subprocess.Popen([sys.executable, "-m", "otx_opt.cli", command, *map(str, flags), "--out", str(out)])
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode not in (0, 3):
-        raise SystemExit(f"The job failed with status {process.returncode}.")
-    cost = (time.monotonic() - started, usage.ru_maxrss * 1024 / 1e9)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    peak, started = out.with_name(f"{out.name}.peak"), time.monotonic()
+    job = [sys.executable, "-m", "otx_opt.cli", command, *map(str, flags), "--out", out]
+    status = subprocess.run([sys.executable, "-c", RECORD_PEAK, peak, *job], check=False).returncode
+    if status not in (0, 3):
+        raise SystemExit(f"The job failed with status {status}.")
+    cost = (time.monotonic() - started, int(peak.read_text()) * 1024 / 1e9)
     record.write_text(json.dumps(cost))
     return Run(out, *cost)
 
