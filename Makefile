@@ -14,7 +14,7 @@ demo: install
 	$(BIN)/otx-opt demo
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses logical --maxprocesses 4 --dist loadscope
 
 # OTX_OPT_DATA names the folder with the datasets of docs/benchmarks.md.
 test-real: install

@@ -1,7 +1,10 @@
 """Runs a result on image files with OpenVINO Model API, which needs neither otx-opt nor torch.
 
 pip install openvino-model-api
-python model_api_predict.py out/flowers/openvino.xml photo.jpg
+otx-opt export out/flowers --embed-preprocessing --out out/photo
+python model_api_predict.py out/photo/openvino.xml photo.jpg
+
+It also takes an entity's own openvino.xml. Model API then resizes in its own way, so a few answers differ.
 """
 
 import json
@@ -11,8 +14,11 @@ import cv2
 from model_api.adapters import OpenvinoAdapter, create_core
 from model_api.models import ClassificationModel, DetectionModel, Model
 
-# Without the hint, some CPUs run float layers in 16 bits, which the job did not judge.
-adapter = OpenvinoAdapter(create_core(), sys.argv[1], plugin_config={"INFERENCE_PRECISION_HINT": "f32"})
+# The budget holds with or without this hint. The file says which way its reported figures are for.
+core = create_core()
+description = json.loads(core.read_model(sys.argv[1]).get_rt_info(["otx_opt", "description"]).astype(str))
+hint = {} if description.get("inference_precision") == "default" else {"INFERENCE_PRECISION_HINT": "f32"}
+adapter = OpenvinoAdapter(core, sys.argv[1], plugin_config=hint)
 model = Model.create_model(adapter)
 for path in sys.argv[2:]:
     result = model(cv2.cvtColor(cv2.imread(path), cv2.COLOR_BGR2RGB))

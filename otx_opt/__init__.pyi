@@ -9,7 +9,9 @@ from .data.images import open_image as open_image
 from .data.images import open_picture as open_picture
 from .data.tables import Row as Row
 from .data.tables import Table as Table
+from .data.transform import to_input as to_input
 from .deploy.ir import Description as Description
+from .deploy.ir import model_api_labels as model_api_labels
 from .deploy.ir import read_model as read_model
 from .entities.dataset import DatasetEntity as DatasetEntity
 from .entities.dataset import DatasetItemEntity as DatasetItemEntity

@@ -1,5 +1,7 @@
 """Reading users' text files, and writing so that a kill leaves all or nothing."""
 
+import hashlib
+import json
 import os
 import re
 import shutil
@@ -127,3 +129,8 @@ def check_new_folder(folder: Path) -> None:
     parent = next(path for path in folder.parents if path.exists())
     if not parent.is_dir() or not os.access(parent, os.W_OK):
         raise InputError(f"Cannot create {folder}: {parent} is not a folder that you may write to.")
+
+
+def short_hash(data: object) -> str:
+    """Of plain data, for the name of a file."""
+    return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()[:8]

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 _JACKKNIFE_GROUPS = 10
+_UNSEEN_CLOSE_CALLS = 2
 
 
 @dataclass(frozen=True)
@@ -21,10 +22,16 @@ class Deviation:
     """The drop that the changed answers would cause if the original's confidence is right, where that is known."""
     doubt: float = 0.35
     """How far the true drop may lie from what these suggest, as a share. Labels correct them by more if it is high."""
+    change: float = 0
+    """The squared change of the outputs, as a share of how much they vary, at most 1.
+
+    Give it if `by_image` is near 0 for most images and large for a few close calls, which a small sample may lack.
+    """
 
     @property
     def distance(self) -> float:
-        return float(self.by_image.mean())
+        """Their mean, as if the sample had a few more images that are close calls."""
+        return float(self.by_image.mean()) + 100 * self.change * _UNSEEN_CLOSE_CALLS / len(self.by_image)
 
     @property
     def distance_error(self) -> float:
@@ -65,3 +72,6 @@ class Metric(ABC):
 
     def check_baseline(self, outputs: np.ndarray, targets: Sequence[Any], labels: Sequence[str]) -> None:  # noqa: B027
         """Raises `InputError` if these outputs show that the labels or the preprocessing are wrong."""
+
+    def check_labels(self, outputs: np.ndarray, targets: Sequence[Any], labels: Sequence[str]) -> None:  # noqa: B027
+        """The part of `check_baseline` that finds swapped classes. It also gets training images of rare ones."""

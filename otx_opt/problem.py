@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
 
+from otx_opt.data.transform import window
 from otx_opt.entities.dataset import DatasetEntity, Region
 from otx_opt.entities.labels import LabelSchemaEntity
+from otx_opt.entities.preprocessing import Resize
 from otx_opt.entities.schema import Options
 from otx_opt.errors import InputError, unknown_name
 from otx_opt.metric import Metric
@@ -42,7 +45,7 @@ class Problem(ABC):
     """The schema of the hyperparameter group `task_options`."""
     output_names: ClassVar[tuple[str, ...]] = ("output",)
     needs_whole_image: ClassVar[bool] = False
-    """If so, images are stretched to the input size and never cropped to it."""
+    """If so, images are never cropped to the input size. They are stretched or, with `without_padding`, letterboxed."""
     smallest_crop: ClassVar[float] = 0
     """Training never crops to less than this share of an image's area."""
     takes_any_shape: ClassVar[bool] = True
@@ -79,6 +82,10 @@ class Problem(ABC):
     def target_in(self, target: Any, region: Region) -> Any:
         """An image's target, for a training crop of it."""
         return target
+
+    def classes_in(self, target: Any) -> Collection[int]:
+        """The classes that an image has, for `Metric.check_labels`."""
+        return ()
 
     # Models
 
@@ -135,6 +142,26 @@ class Problem(ABC):
         raise InputError(unknown_name("metric", str(name), (metric.name for metric in metrics)))
 
     @classmethod
+    def resizes(cls) -> tuple[Resize, ...]:
+        if not cls.needs_whole_image:
+            return "crop", "stretch", "letterbox"
+        has_way_back = inspect.getattr_static(cls, "without_padding") is not vars(Problem)["without_padding"]
+        return ("stretch", "letterbox") if has_way_back else ("stretch",)
+
+    @classmethod
+    def without_padding(cls, outputs: Outputs, description: Description, shown: Region) -> Outputs:
+        """The outputs as if the image had filled the input, when the input showed this region of it."""
+        return outputs
+
+    @classmethod
+    def of_whole_image(cls, outputs: Outputs, description: Description, size: tuple[int, int]) -> Outputs:
+        """What `summarize` and `decode` get, for an image of this width and height."""
+        steps = description.preprocessing
+        return (
+            cls.without_padding(outputs, description, window(size, steps)) if steps.resize == "letterbox" else outputs
+        )
+
+    @classmethod
     def summarize(cls, outputs: Iterable[Outputs], targets: Sequence[Any], description: Description) -> np.ndarray:
         """A row for each image, with all that the metrics need. Large outputs must be reduced as they come."""
         return np.concatenate([each[0] for each in outputs])
@@ -153,6 +180,14 @@ class Problem(ABC):
     @abstractmethod
     def decode(cls, outputs: Outputs, description: Description, size: tuple[int, int]) -> dict[str, Any]:
         """The prediction for an image of this width and height: plain data and, if need be, masks as arrays."""
+
+    @classmethod
+    def script_decoding(cls, description: Description) -> str:
+        """The body of `decode(outputs, boxed, image)` in an export's predict.py, which can use only NumPy and Pillow.
+
+        `boxed` is the left, top, width and height of the image within the input, as shares. `INFO` is export.json.
+        """
+        return 'return {name: each.tolist() for name, each in zip(INFO["outputs"], outputs)}'
 
     @classmethod
     def caption(cls, prediction: dict[str, Any]) -> str:

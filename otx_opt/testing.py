@@ -3,17 +3,19 @@
 import json
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
+import openvino as ov
 import pytest
 import torch
 
 import otx_opt
 from otx_opt import ModelEntity, OptimizationMethod, Subset
-from otx_opt.data.images import open_picture
+from otx_opt.deploy import timing
+from otx_opt.deploy.counting_timer import CountingTimer
 from otx_opt.deploy.deployed import DeployedModel
 from otx_opt.deploy.ir import entity_model
 from otx_opt.network.storage import restore_network
@@ -29,13 +31,17 @@ _SPARSE_RECIPE = """\
 """
 
 
+def _ports(graph: ov.Model) -> list[str]:
+    return [str(port.partial_shape) for port in (*graph.inputs, *graph.outputs)]
+
+
 class TaskContract:
     """Subclass it under a name that starts with `Test`, and give it `task`, `model` and `write_data`."""
 
     task: ClassVar[str]
     """The name of its entry point."""
     model: ClassVar[str]
-    """The spec of a model that learns the data in seconds, yet is heavy enough for INT8 to be faster."""
+    """The spec of a model that learns the data in seconds."""
     options: ClassVar[dict[str, Any]] = {}
     epochs: ClassVar[int] = 5
     other_layouts: ClassVar[dict[str, Callable[[Path], object]]] = {}
@@ -45,6 +51,13 @@ class TaskContract:
     def write_data(folder: Path) -> None:
         """Writes a small dataset with a training and a validation split, in the task's first layout."""
         raise NotImplementedError
+
+    @pytest.fixture(scope="class", autouse=True)
+    @classmethod
+    def counted_time(cls) -> Iterator[None]:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(timing, "timer", CountingTimer())
+            yield
 
     @pytest.fixture(scope="class")
     @classmethod
@@ -97,7 +110,7 @@ class TaskContract:
         dataset = task.configure(task.read_dataset(data), task.options.parse(options.task_options))
         items = task.match_labels(dataset, known, len(known.labels)).get_subset(otx_opt.Subset.VALIDATION).items
         targets = [item.target for item in items]
-        outputs = [deployed.outputs(open_picture(item.media)) for item in items]
+        outputs = [deployed.outputs(deployed.open(item.media)) for item in items]
         right, shuffled = (task.summarize(each, targets, deployed.description) for each in (outputs, outputs[::-1]))
         for metric in task.metrics(known):
             assert 0 <= metric.score(right, targets) <= 100
@@ -141,6 +154,10 @@ class TaskContract:
         report = entity.report
         assert not [note for note in report.notes if "ended early" in note], report.notes
         assert any("-distilled" in each.name for each in report.candidates)
+        # Whatever size a candidate works at inside, it is a drop-in replacement.
+        folders = [f"candidates/{each.name}/" for each in report.candidates if each.kept]
+        for graph in (entity_model(entity, folder) for folder in ["", *folders]):
+            assert _ports(graph) == _ports(entity_model(trained))
         assert any(each.size_bytes < 0.95 * report.baseline.size_bytes for each in report.candidates)
 
         again = self.optimize(entity, data, {})
@@ -158,6 +175,7 @@ class TaskContract:
         for name in TASKS.load(self.task).export_formats:
             record = otx_opt.export(self.model, tmp_path / name, weights=trained, format=name)
             assert record.drop == pytest.approx(0, abs=0.2), name
+            assert (tmp_path / name / "predict.py").exists()
 
     def test_declared_features_work_in_one_sparse_run(self, trained: ModelEntity, data: Path, tmp_path: Path) -> None:
         features = TASKS.load(self.task).features

@@ -29,7 +29,7 @@ def test_stopped_job_leaves_no_result_and_goes_on(job, tmp_path):
     rest, status = stop("Calibrating", signal.SIGINT)
     assert status == 130
     assert "Traceback" not in rest
-    assert stop("Timing the finalists", signal.SIGKILL)[1] == -signal.SIGKILL
+    assert stop("Timing all candidates together", signal.SIGKILL)[1] == -signal.SIGKILL
     assert not out.exists()
 
     done = cli(*job, "--out", out)

@@ -15,6 +15,7 @@ from otx_opt.deploy.ir import entity_model
 from otx_opt.testing import TaskContract
 from tests import shapes, tiny
 from tests import test_layouts as layouts
+from tests.tiny import by_its_own_script
 
 LEARNING = {
     "learning_parameters.learning_rate": 3e-3,
@@ -103,6 +104,17 @@ class TestDetection(TaskContract):
         )
         assert not np.array_equal(Image.open(tmp_path / "drawn/large.png"), Image.open(tmp_path / "large.png"))
 
+    def test_a_letterboxed_export_finds_the_same_boxes_by_its_own_script(self, trained, data, tmp_path):
+        image, _, boxes = first_scene_with_two(data, "val2017")
+        options = {"preprocessing": {"resize": "letterbox", "input_size": "80x96", "pad_value": 120}}
+        options |= {"job.check_preprocessing": False}
+        otx_opt.export(
+            self.model, tmp_path / "out", weights=trained, options=options, embed_preprocessing=True, max_drop=100
+        )
+        (found,) = by_its_own_script(tmp_path / "out", [image])
+        corners = sorted(each["box"] for each in found["objects"][:2]), np.array(boxes)[:, :4]
+        np.testing.assert_allclose(*(np.reshape(each, (2, 2, 2)).mean(1) for each in corners), atol=4)
+
     def test_an_exported_detector_keeps_its_own_decoding_in_float(self, trained, data):
         options = {"job.metric": "map50"}
         entity = otx_opt.optimize(trained.folder / "openvino.xml", data, task=self.task, max_drop=20, options=options)
@@ -132,6 +144,12 @@ class TestSegmentation(TaskContract):
         assert next(iter(json.loads(done.stdout)["classes"])) == "background"
         assert (np.asarray(Image.open(tmp_path / f"drawn/{image.stem}.mask.png")) == mask).mean() > 0.85
         assert model_info(quantized, "model_type") == "Segmentation"
+
+    def test_an_exports_script_gives_the_same_shares(self, quantized, data, tmp_path):
+        image, *_ = first_scene_with_two(data, "images/val")
+        otx_opt.export(self.model, tmp_path / "out", weights=quantized)
+        (theirs,), (ours,) = by_its_own_script(tmp_path / "out", [image]), otx_opt.predict(quantized, [image])
+        assert theirs["classes"] == pytest.approx(ours["classes"], abs=0.002)
 
     def test_a_further_budget_can_veto_what_the_main_one_allows(self, trained, data):
         class Blind(otx_opt.plugins.TASKS.load(self.task)):

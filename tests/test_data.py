@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from otx_opt import InputError, LabelSchemaEntity, Preprocessing, Subset
-from otx_opt.data.images import normalize, open_picture, to_pixels
+from otx_opt.data.images import image_size, open_picture
 from otx_opt.data.loader import View
 from otx_opt.data.splits import make_splits
+from otx_opt.data.transform import normalize, to_pixels
 from otx_opt_tasks.classification import ClassificationTask
 from otx_opt_tasks.common.labels import read_labels
 from tests import tiny
@@ -173,3 +174,61 @@ def test_set_aside_split_is_seeded_and_stratified(folder):
     assert chosen[0] == chosen[1] != chosen[2]
     assert sorted(path.parent.name for path in chosen[0]) == tiny.CLASSES
     assert not {item.media for item in splits(dataset).train} & set(chosen[0])
+
+
+def write_frames(folder, scenes, frames):
+    """Each scene is a pattern of its own, and its frames differ by noise and a little light."""
+    for scene in scenes:
+        pattern = np.kron(np.random.default_rng(scene).uniform(40, 200, (6, 8)), np.ones((8, 8)))
+        for frame in frames:
+            noise = np.random.default_rng([scene, frame]).normal(frame % 3, 4, pattern.shape)
+            (path := folder / str(scene % 2) / f"{scene}-{frame}.jpg").parent.mkdir(parents=True, exist_ok=True)
+            Image.fromarray((pattern + noise).astype(np.uint8)).save(path)
+
+
+def scenes_in(items):
+    return {item.media.stem.partition("-")[0] for item in items}
+
+
+def test_frames_of_one_scene_count_once_and_stay_on_one_side(tmp_path):
+    write_frames(tmp_path, range(20), range(6))
+    made = splits(read(tmp_path))
+    assert (len(made.validation), len(made.independent)) == (24, 4)
+    assert not scenes_in(made.train) & scenes_in(made.validation)
+
+
+def test_a_given_split_that_cuts_through_scenes_is_parted(tmp_path):
+    for split, frames in (("train", range(4)), ("val", (4, 5)), ("test", (6,))):
+        write_frames(tmp_path / split, range(20), frames)
+    made = splits(read(tmp_path))
+    assert len(made.independent) == len(scenes_in(made.validation)) >= 8
+    assert not scenes_in(made.train) & scenes_in(made.validation + made.test)
+    assert not scenes_in(made.test) & scenes_in(made.validation)
+
+
+@pytest.mark.parametrize("orientation", [3, 6, 8])
+def test_a_rotated_tiff_has_the_size_that_it_is_read_at(tmp_path, orientation):
+    GRADIENT.save(tmp_path / "a.tif", tiffinfo={274: orientation})
+    expected = GRADIENT.rotate({3: 180, 6: -90, 8: 90}[orientation], expand=True)
+    assert image_size(tmp_path / "a.tif") == expected.size
+    np.testing.assert_array_equal(open_picture(tmp_path / "a.tif"), expected.convert("RGB"))
+
+
+@pytest.mark.parametrize("line", ["{name}\t{index}", "{name} {index}", '"{name}",{index}', "{index}: {name}"])
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_label_files_own_indices_set_the_order(tmp_path, line, first):
+    names = ["zero", "one", "number two"]
+    lines = [line.format(name=name, index=first + names.index(name)) for name in sorted(names)]
+    (tmp_path / "classes.txt").write_text("\n".join(lines))
+    assert (
+        read_labels(tmp_path / "classes.txt", names).names == read_labels(tmp_path / "classes.txt", ()).names == names
+    )
+
+
+def test_numbers_in_names_are_not_indices(tmp_path):
+    for names in (["stage 2", "stage 1"], ["gate 1", "bay 0"]):
+        (tmp_path / "classes.txt").write_text("\n".join(names))
+        assert read_labels(tmp_path / "classes.txt", names).names == names
+    (tmp_path / "classes.txt").write_text("0 1\n1 2\n2 0")
+    with pytest.raises(InputError, match="either could be the index"):
+        read_labels(tmp_path / "classes.txt", ["0", "1", "2"])

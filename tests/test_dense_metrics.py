@@ -115,3 +115,12 @@ def test_multi_label_precision_agrees_with_scikit_learn():
 
 def test_balanced_accuracy_counts_a_rare_class_in_full():
     assert BalancedAccuracy().score(np.tile([2.0, -1.0], (10, 1)), [0] * 9 + [1]) == pytest.approx(50)
+
+
+def test_map_counts_100_detections_of_a_class_in_an_image_as_coco_does():
+    def with_the_right_one_at(place):
+        rows = np.array([[0.8, 0.8, 0.9, 0.9, 1 - index / 400, 0] for index in range(300)])
+        rows[place, :4] = 0.1, 0.1, 0.3, 0.3
+        return MAP.score(rows[None], [(Box(0.1, 0.1, 0.3, 0.3, 0),)])
+
+    assert (with_the_right_one_at(99), with_the_right_one_at(100)) == (pytest.approx(1), 0)

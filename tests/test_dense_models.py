@@ -7,19 +7,22 @@ import pytest
 import segmentation_models_pytorch as smp
 import torch
 import transformers
+from torch import nn
 from torchvision import models
 from torchvision.models import detection
 from torchvision.models.detection.anchor_utils import AnchorGenerator, DefaultBoxGenerator
 from torchvision.transforms.functional import to_tensor
 
 from otx_opt import Description, InputError, LabelSchemaEntity, ModelTemplate, TaskEnvironment
-from otx_opt.data.images import normalize, to_pixels
+from otx_opt.data.transform import normalize, to_pixels
 from otx_opt.deploy.ir import finished
 from otx_opt.deploy.runtime import CompiledModel
 from otx_opt.network.storage import network_state, restore_module
 from otx_opt_tasks.detection import DetectionTask
 from otx_opt_tasks.detection.boxes import Box
+from otx_opt_tasks.detection.models.families import Torchvision
 from otx_opt_tasks.segmentation import SegmentationTask
+from otx_opt_tasks.segmentation.models import Smp
 from tests import shapes
 
 DETECTION, SEGMENTATION = DetectionTask(TaskEnvironment()), SegmentationTask(TaskEnvironment())
@@ -184,3 +187,28 @@ def test_segmenters_follow_their_weights(tmp_path, spec, build):
 def test_models_that_do_not_fit_the_task(task, model, message):
     with pytest.raises(InputError, match=message):
         load(task, model)
+
+
+@pytest.mark.parametrize(("channels", "activation"), [(1, nn.Sigmoid()), (3, nn.Softmax(1))])
+def test_a_segmenter_that_ends_in_probabilities_gives_logits(channels, activation):
+    source = nn.Sequential(nn.Conv2d(3, channels, 1), activation)
+    network = load(SEGMENTATION, source)
+    SEGMENTATION.count_classes(network)
+    images = network.example_input()
+    rebuilt = restore_module(network_state(network), SEGMENTATION, source, quantizers=False)
+    for module in (network.module, rebuilt):
+        np.testing.assert_allclose(
+            module(images).softmax(1)[:, -channels:].detach(), source(images).detach(), atol=1e-4
+        )
+
+
+def test_an_smp_encoder_has_its_own_normalization():
+    network = Smp()._network({"name": "Linknet:xception", "classes": 2})
+    assert (network.preprocessing.mean, network.preprocessing.std) == ((0.5,) * 3, (0.5,) * 3)
+
+
+def test_retinanets_frozen_norms_keep_their_eps():
+    state = models.get_model("retinanet_resnet50_fpn", weights_backbone=None, num_classes=2).state_dict()
+    frozen = {key: tensor for key, tensor in state.items() if "num_batches_tracked" not in key}
+    module = Torchvision().fitting("retinanet_resnet50_fpn", frozen, "the test").module
+    assert max(layer.eps for layer in module.modules() if isinstance(layer, nn.BatchNorm2d)) < 1e-10

@@ -55,7 +55,7 @@ def test_report_agrees_with_the_files(optimized, data):
     assert report.optimized.size_bytes == sum(path.stat().st_size for path in optimized.folder.glob("openvino.*"))
     assert report.optimized.size_bytes < report.baseline.size_bytes / 2
     assert report.drop_interval[0] < report.drop < report.drop_interval[1]
-    assert "too few" in report.reason
+    assert "With this few validation images" in report.reason
 
 
 def test_later_scores_on_the_test_split_are_repeats(optimized, dense, data):
@@ -104,7 +104,7 @@ def test_a_changed_file_is_noticed(optimized, data, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("change", "message"), [({"format_version": 2}, "Upgrade"), ({"files": {"../x": ""}}, "cannot name")]
+    ("change", "message"), [({"format_version": 99}, "Upgrade"), ({"files": {"../x": ""}}, "cannot name")]
 )
 def test_foreign_manifests_are_refused(optimized, tmp_path, change, message):
     (tmp_path / "model.json").write_text(json.dumps(json.loads((optimized.folder / "model.json").read_text()) | change))

@@ -34,6 +34,7 @@ def test_an_int8_entity_exports_as_it_is_with_its_jobs_data(optimized, tmp_path)
         "openvino.bin",
         "export.json",
         "labels.txt",
+        "predict.py",
     }
     assert [name for name, _ in described["labels"]] == tiny.CLASSES
 
@@ -134,3 +135,32 @@ def test_the_search_runs_in_onnx_runtime(model, data):
     entity = otx_opt.optimize(model, data, preset="nncf_pruning", runtime="onnxruntime", options=options)
     assert otx_opt.OptimizationMethod.QUANTIZATION not in entity.optimization_methods
     assert entity.report.optimized.size_bytes < entity.report.baseline.size_bytes
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"embed_preprocessing": True},
+        {"format": "onnx", "precision": "fp32", "embed_preprocessing": True},
+        {"format": "torchscript", "batch": 2},
+    ],
+    ids=str,
+)
+def test_an_exports_script_agrees_with_predict(optimized, data, tmp_path, options):
+    record, described = export(optimized, tmp_path / "out", **options)
+    images = sorted(data.glob("val/*/*"))[::6]
+    for theirs, ours in zip(
+        tiny.by_its_own_script(tmp_path / "out", images), otx_opt.predict(optimized, images), strict=True
+    ):
+        assert theirs["label"] == ours["label"]
+        assert theirs["score"] == pytest.approx(ours["score"], abs=0.05 if "format" in options else 0.005)
+    if options.get("embed_preprocessing"):
+        file = tmp_path / "out" / described["file"]
+        assert (described["input_shape"], otx_opt.read_model(file).input(0).element_type.get_type_name()) == (
+            [1, -1, -1, 3],
+            "u8",
+        )
+        assert otx_opt.evaluate(file, data)["score"] == record.score
+        with pytest.raises(InputError, match="has its preprocessing embedded"):
+            otx_opt.optimize(file, data)

@@ -128,3 +128,25 @@ def test_always_answering_the_commonest_class_is_chance():
     labels = np.array([0] * 90 + [1] * 10)
     with pytest.raises(InputError, match="no better than chance"):
         METRIC.check_baseline(np.tile([2.0, -1.0], (100, 1)), labels, "ab")
+
+
+def test_a_candidate_does_not_stay_within_the_budget_on_an_early_estimate():
+    standings = Standings(Goal(1), [candidate("first", 2, distance=0.9, drop=0.9, error=0.3)])
+    assert standings["first"].within_budget
+    for index in range(4):
+        standings.add(candidate(str(index), 3, distance=1, drop=3, implied=3, error=0.3))
+    assert standings["first"].expected_drop > 1
+    assert not standings.qualifying()
+
+
+def test_few_images_without_a_close_call_do_not_pass_a_bold_change():
+    random = np.random.default_rng(4)
+    labels = np.arange(10) % 5
+    logits = 12 * np.eye(5)[labels] + random.normal(0, 1, (10, 5))
+
+    def expected_drop(noise):
+        found = METRIC.deviation(logits, logits + random.normal(0, noise, logits.shape), labels)
+        one = candidate("one", 2, found.distance, 0, found.implied_drop, 8, found.distance_error)
+        return Standings(Goal(1), [one], images=10)["one"].expected_drop
+
+    assert expected_drop(0.1) < 1 < expected_drop(2)

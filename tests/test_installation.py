@@ -34,7 +34,8 @@ def test_the_wheel_holds_every_file_and_the_demo_needs_no_compiler_or_cv2(tmp_pa
 
     (tmp_path / "site/cv2.py").write_text("raise SystemExit('cv2 was imported')")
     (tmp_path / "home").mkdir()
-    bare = os.environ | {"PATH": "", "HOME": str(tmp_path / "home"), "PYTHONPATH": str(tmp_path / "site")}
+    paths = os.pathsep.join([str(tmp_path / "site"), os.environ["PYTHONPATH"]])
+    bare = os.environ | {"PATH": "", "HOME": str(tmp_path / "home"), "PYTHONPATH": paths}
     code = "import otx_opt, otx_opt.cli; print(otx_opt.__file__); otx_opt.cli.main()"
     done = subprocess.run([sys.executable, "-c", code, "demo"], env=bare, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

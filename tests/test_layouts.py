@@ -401,3 +401,13 @@ def test_a_file_that_a_failed_export_left_empty_is_named(tmp_path, export, file)
     write(tmp_path / file, "")
     with pytest.raises(InputError, match=f"{file} is empty"):
         DetectionTask.read_dataset(tmp_path)
+
+
+@pytest.mark.parametrize("described", [True, False])
+@pytest.mark.parametrize("points", ["0.45 0.5 2 0 0 0", "0.45 0.5 0.55 0.4", "0.45 0.5 2 0.5 0.5 1 0 0 0"])
+def test_the_keypoints_of_a_yolo_pose_are_no_polygon(tmp_path, points, described):
+    shapes.save(Image.new("RGB", (20, 10)), tmp_path / "images/train/a.png")
+    shapes.write(tmp_path / "labels/train/a.txt", f"0 0.5 0.5 0.2 0.4 {points}")
+    if described:
+        shapes.write(tmp_path / "data.yaml", "names: [person]\nkpt_shape: [2, 3]")
+    assert DetectionTask.read_dataset(tmp_path)[0].target[0][:4] == pytest.approx((0.4, 0.3, 0.6, 0.7))

@@ -11,7 +11,7 @@ import transformers
 
 import otx_opt
 from otx_opt import InputError, ModelTemplate, TaskEnvironment
-from otx_opt.data.images import normalize, to_pixels
+from otx_opt.data.transform import normalize, to_pixels
 from otx_opt.deploy.runtime import CompiledModel
 from otx_opt.network.storage import network_state, restore_module
 from otx_opt_tasks.classification import ClassificationTask
@@ -133,10 +133,10 @@ def test_onnx_file_with_its_own_softmax(model, data, tmp_path):
     assert otx_opt.optimize(entity, data).report.baseline.score == entity.report.baseline.score
 
 
-def test_ir_files(dense, optimized, tmp_path):
+def test_ir_files(dense, optimized, data, tmp_path):
     assert load(dense.folder / "openvino.xml").preprocessing == tiny.PREPROCESSING
     with pytest.raises(InputError, match="already quantized"):
-        load(optimized.folder / "openvino.xml")
+        otx_opt.optimize(optimized.folder / "openvino.xml", data)
 
     adapter = ov.preprocess.PrePostProcessor(otx_opt.Network(tiny.convnet(), tiny.PREPROCESSING).export())
     adapter.input().model().set_layout(ov.Layout("NCHW"))
@@ -152,3 +152,26 @@ def test_ir_files(dense, optimized, tmp_path):
         CompiledModel(graph)(np.ascontiguousarray(pixels.transpose(1, 2, 0)[None])),
         atol=1e-3,
     )
+
+
+@pytest.mark.parametrize(
+    ("saved", "taken"),
+    [
+        (lambda own, average: {"state_dict": own, "state_dict_ema": average}, "average"),
+        (lambda own, average: {"model": own, "model_ema": {f"module.{k}": v for k, v in average.items()}}, "average"),
+        (lambda own, average: {"model": own, "ema": {"decay": torch.ones(1)}}, "own"),
+        (lambda own, average: {"meta": {}, "state_dict": average, "ema_state_dict": own}, "average"),  # mmengine
+    ],
+)
+def test_a_moving_average_is_preferred(tmp_path, saved, taken):
+    states = {"own": tiny.convnet().state_dict(), "average": tiny.convnet().state_dict()}
+    torch.save(content := saved(**states), tmp_path / "w.pth")
+    network = load(tiny.SPEC, tmp_path / "w.pth")
+    assert torch.equal(network.module[6].weight, states[taken]["6.weight"])
+    assert bool(network.key_notes) == ("meta" not in content)
+
+
+def test_a_timm_module_keeps_the_size_and_channels_that_it_was_built_for():
+    network = load(timm.create_model("test_vit", img_size=(48, 64), in_chans=1, num_classes=3))
+    assert network.preprocessing.input_shape == (1, 1, 48, 64)
+    assert network.output_shape() == (1, 3)

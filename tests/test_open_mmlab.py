@@ -8,7 +8,8 @@ from PIL import Image
 import otx_opt
 from otx_opt import InputError
 from otx_opt.cli.settings import job_arguments
-from otx_opt.data.images import normalize, open_picture, to_pixels
+from otx_opt.data.images import open_picture
+from otx_opt.data.transform import normalize, to_pixels
 from tests import tiny
 from tests.test_models import load
 

@@ -1,5 +1,6 @@
 """The example plugins, installed beside a broken one."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -24,7 +25,7 @@ def installed(tmp_path_factory):
     (info / "METADATA").write_text("Name: broken\nVersion: 1\n")
     (info / "entry_points.txt").write_text("[otx_opt.tasks]\nbroken = broken:Task\n")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PYTHONPATH", str(folder / "site"))
+        patch.setenv("PYTHONPATH", str(folder / "site"), prepend=os.pathsep)
         yield
 
 

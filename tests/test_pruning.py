@@ -7,7 +7,7 @@ import transformers
 from torch import nn
 
 from otx_opt import Network
-from otx_opt.deploy.runtime import CompiledModel, layer_name
+from otx_opt.deploy.runtime import CompiledModel, Deployment, layer_name
 from otx_opt.modifiers.pruning.blocks import find_blocks, remove_blocks
 from otx_opt.modifiers.pruning.factoring import RankStudy, factor_layers, find_factorable
 from otx_opt.modifiers.pruning.groups import find_groups, remove_channels
@@ -324,9 +324,9 @@ def test_exported_layers_keep_their_names_beside_dead_filters_and_lone_norms():
     assert [layer_name([name]) for name in names] == ["0.0", "1.0", "2.0", "3"]
 
 
-def test_every_convolution_has_a_time_in_the_profile():
+def test_every_convolution_has_a_time_in_the_profile(real_timer):
     network = Network(tiny.convnet().eval(), tiny.PREPROCESSING)
-    times = steady_profile(network.export())
+    times = steady_profile(Deployment(network.export()))
     assert all(times[call.name] > 0 for call in network.calls(nn.Conv2d))
 
 

@@ -10,7 +10,7 @@ from torch import nn
 import otx_opt
 from otx_opt import BudgetNotMet, Network
 from otx_opt.deploy.ir import entity_model
-from otx_opt.deploy.runtime import CompiledModel, layer_name
+from otx_opt.deploy.runtime import CompiledModel, default_float_type, layer_name
 from otx_opt.modifiers.quantization.channel_ranges import with_channel_ranges
 from otx_opt.modifiers.quantization.float_layers import Rewiring
 from otx_opt.modifiers.quantization.linear_layers import as_convolutions, token_layers
@@ -37,7 +37,7 @@ def test_harmful_layer_is_found_and_kept_in_float(model, data):
     report = otx_opt.optimize(model, data, options=options).report
     assert report.candidates[0].drop > 20
     assert "6" in report.lineage()[-1].details["float_layers"]
-    assert [layer.precision for layer in report.inspection.layers] == ["INT8"] * 6 + ["FP32"]
+    assert [layer.precision for layer in report.inspection.layers] == ["INT8"] * 6 + [default_float_type()]
 
 
 def test_impossible_budget_tries_every_step_and_is_not_met(model, data, tmp_path):

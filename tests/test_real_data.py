@@ -20,6 +20,7 @@ from otx_opt_tasks.classification import ClassificationTask
 from otx_opt_tasks.detection import DetectionTask
 from otx_opt_tasks.detection.metrics import MAP
 from tests import test_contracts as contracts
+from tests import tiny
 from tests.tiny import cli
 
 pytestmark = pytest.mark.real_data
@@ -31,7 +32,7 @@ SAMPLES = DATA / "format-samples/datumaro"
 def flowers(tmp_path_factory):
     out = tmp_path_factory.mktemp("flowers") / "model"
     model = ["--model", "timm:resnet18.a1_in1k", "--weights", DATA / "flowers-resnet18.safetensors"]
-    done = cli("optimize", *model, "--data", DATA / "flowers", "--max-drop", 1, "--out", out)
+    done = cli("optimize", *model, "--data", DATA / "flowers", "--max-drop", 1, "--out", out, REAL_TIMER="1")
     assert done.returncode == 0, done.stderr
     return otx_opt.ModelEntity.load(out)
 
@@ -61,6 +62,30 @@ def test_model_api_classifies_raw_images_without_torch(flowers, peer):
     assert accuracy > flowers.report.optimized.score - 2
 
 
+def test_model_api_agrees_on_a_file_that_takes_the_photo(flowers, peer, tmp_path):
+    otx_opt.export(flowers, tmp_path / "photo", embed_preprocessing=True)
+    images = sorted(DATA.glob("flowers/val/*/*.jpg"))
+    theirs = [each["labels"][0]["label"] for each in agreement.by_model_api(peer, tmp_path / "photo", images)]
+    same = np.mean(
+        [each["label"] == label for each, label in zip(otx_opt.predict(flowers, images), theirs, strict=True)]
+    )
+    print(f"agreement {same:.3f}")
+    assert same >= 0.99
+
+
+def test_model_api_takes_a_grey_model(peer, data, tmp_path):
+    model = tiny.convnet()
+    model[0][0] = torch.nn.Conv2d(1, 64, 3, 2, 1, bias=False)
+    trained = otx_opt.train(model, data, epochs=4, options=tiny.OPTIONS | {"learning_parameters.learning_rate": 3e-3})
+    otx_opt.export(model, tmp_path / "photo", data, weights=trained, embed_preprocessing=True, max_drop=5)
+    images = sorted(data.glob("val/*/*"))
+    theirs = [
+        otx_opt.label_key(each["labels"][0]["label"])
+        for each in agreement.by_model_api(peer, tmp_path / "photo", images)
+    ]
+    assert theirs == [otx_opt.label_key(each["label"]) for each in otx_opt.predict(trained, images)]
+
+
 def test_imagenet_folders_are_numbered_as_its_lists_are():
     root = DATA / "imagenet-1k"
     listed = ClassificationTask.read_dataset(root).get_subset(otx_opt.Subset.VALIDATION)
@@ -82,15 +107,16 @@ def test_model_api_agrees_on_boxes_masks_and_several_labels(peer, tmp_path, case
     trained = otx_opt.train(case.model, data, task=case.task, epochs=case.epochs, options=case.options)
     entity = otx_opt.optimize(case.model, data, weights=trained, max_drop=100, out=tmp_path / "out")
     images = [item.media for item in TASKS.load(case.task).read_dataset(data)]
-    ours, theirs = list(otx_opt.predict(entity, images)), agreement.by_model_api(peer, entity.folder, images)
+    otx_opt.export(case.model, tmp_path / "photo", weights=entity, embed_preprocessing=True)
+    ours, theirs = list(otx_opt.predict(entity, images)), agreement.by_model_api(peer, tmp_path / "photo", images)
     if case is contracts.TestMultiLabel:
         names = [
             [{otx_opt.label_key(one["label"]) for one in each["labels"]} for each in side] for side in (ours, theirs)
         ]
-        assert np.mean([a == b for a, b in zip(*names, strict=True)]) > 0.9
+        assert np.mean([a == b for a, b in zip(*names, strict=True)]) >= 0.99
     else:
         share = agreement.share_of_same_objects if case.task == "detection" else agreement.share_of_same_pixels
-        assert share(ours, theirs) > 0.95
+        assert share(ours, theirs) >= 0.99
 
 
 def test_map_is_that_of_pycocotools_on_cocos_crowds_and_gaps(peer, tmp_path):

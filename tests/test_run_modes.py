@@ -116,9 +116,9 @@ def test_saved_params_repeat_a_run_and_unsplit_data_keeps_its_fifth_apart(data, 
     assert [each["step"] for each in otx_opt.run(None, None, None, saved).scores] == [4]
 
 
-def test_a_time_limit_ends_a_run_with_a_checkpoint_and_a_model(data, tmp_path):
+def test_a_time_limit_ends_a_run_with_a_checkpoint_and_a_model(data, tmp_path, slow_training):
     config = {"mode": "train_and_eval", "num_steps": 10**6, "eval_frequency": 10**6}
-    result = run(data, tmp_path, runconfig=config, **{"hyperparameters.job.time_limit": 10})
+    result = run(data, tmp_path, runconfig=config, **{"hyperparameters.job.time_limit": 600})
     assert [each["step"] for each in result.scores] == steps_in(tmp_path)
     assert result.model.folder.name == f"model_{steps_in(tmp_path)[0]}"
 

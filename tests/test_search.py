@@ -1,10 +1,13 @@
-"""Whole searches on a tiny model. Which candidate is fastest depends on the machine, so nothing here does."""
+"""Whole searches on a tiny model."""
 
+import numpy as np
 import pytest
 import torch
 
 import otx_opt
 from otx_opt import BudgetNotMet, InputError, OptimizationMethod
+from otx_opt.deploy.runtime import CompiledModel
+from otx_opt.search.standings import Goal, Standings
 from tests import tiny
 
 SEARCH = "recipe.stages.search.modifiers.pruning_search"
@@ -49,12 +52,54 @@ def test_fastest_starts_from_plain_int8_and_its_result_takes_raw_images(fastest,
     assert otx_opt.evaluate(fastest.folder, data)["score"] == report.optimized.score >= report.baseline.score - 3
 
 
+def test_a_smaller_input_stays_inside_the_file(fastest, data, tmp_path):
+    chosen, graph = fastest.report.lineage()[-1], otx_opt.read_model(fastest.folder / "openvino.xml")
+    assert chosen.inner_size < chosen.input_size == (32, 32)
+    assert (list(graph.input(0).shape), otx_opt.Description.read(graph).preprocessing) == (
+        [1, 3, 32, 32],
+        tiny.PREPROCESSING,
+    )
+
+    image = otx_opt.to_input(otx_opt.open_picture(next(data.glob("val/green/*"))), tiny.PREPROCESSING)
+    otx_opt.export(tiny.SPEC, tmp_path / "float", weights=fastest, precision="fp32", max_drop=10)
+    exported = CompiledModel(otx_opt.read_model(tmp_path / "float/openvino.xml"))(image)
+    np.testing.assert_allclose(
+        otx_opt.load_module(fastest, tiny.convnet())(torch.from_numpy(image)).detach(), exported, atol=1e-3
+    )
+
+    otx_opt.export(tiny.SPEC, tmp_path / "small", weights=fastest, image_size=chosen.inner_size, max_drop=10)
+    small = otx_opt.read_model(tmp_path / "small/openvino.xml")
+    assert tuple(small.input(0).shape)[2:] == chosen.inner_size
+    assert "Interpolate" not in {node.get_type_name() for node in small.get_ops()}
+
+
+def test_a_model_that_resizes_inside_trains_with_quantizers_and_takes_passes(fastest, data):
+    stages = {"recipe.stages.post_training.when": "never", "recipe.stages.qat.when": "always"}
+    trained = otx_opt.optimize(tiny.SPEC, data, weights=fastest, max_drop=20, options=stages)
+    fused = otx_opt.transform(tiny.SPEC, data, "name: fuse\nmodifiers: {conv_bn_fusion: {}}\n", weights=fastest)
+    for each in (trained, fused):
+        assert each.report.lineage()[-1].inner_size == fastest.report.lineage()[-1].inner_size
+        assert each.report.drop < 10
+
+
+def test_all_figures_are_from_one_last_timing_and_one_last_estimate(fastest):
+    report = fastest.report
+    by_name = {each.name: each for each in report.candidates}
+    assert by_name["size28-zoomed"].speedup == by_name["size28"].speedup
+    standings = Standings(
+        Goal(3), [each.model_copy() for each in report.candidates], report.data.independent_validation
+    )
+    for each in report.candidates:
+        assert each.expected_drop == pytest.approx(standings.expected_drop_of(each))
+        assert each.latency_ms * each.speedup == pytest.approx(report.baseline.latency_ms)
+
+
 def test_pruned_then_quantized_entity_reloads_in_a_new_process(smallest, model):
     code = """
 import sys, torch, otx_opt
 from tests import tiny
 module = otx_opt.load_module(sys.argv[1], tiny.convnet())
-module(torch.zeros(2, 3, 16, 16)).sum().backward()
+module(torch.zeros(2, 3, 32, 32)).sum().backward()
 print(sum(map(torch.numel, module.parameters())))
 """
     assert OptimizationMethod.QUANTIZATION in smallest.optimization_methods

@@ -1,4 +1,4 @@
-"""What version 1 of each format stored opens whole. The files in stored/ are never made again."""
+"""What each version of each format stored opens whole. The files in stored/ are never made again."""
 
 import zipfile
 
@@ -47,6 +47,22 @@ def test_an_entity_with_its_recipe_and_checkpoints(data, tmp_path):
     starts = {"entity": entity, "checkpoint": entity.folder / "checkpoints/best_pruned_quantized.pth"}
     for name, start in starts.items():
         assert otx_opt.export(small_net(), tmp_path / f"of-{name}", data, weights=start, max_drop=20).score > 70
+
+
+def test_an_entity_that_resizes_inside_with_its_export(data, tmp_path):
+    entity = ModelEntity.load(unpacked("entity-2.zip", tmp_path / "entity"))
+    assert all(entity.get_data(key) for key in entity.data_keys)
+    chosen = entity.report.lineage()[-1]
+    assert (entity.report.format_version, chosen.input_size, chosen.inner_size) == (2, (16, 16), (12, 12))
+    assert entity.report.speedup_over_fp32 > entity.report.speedup
+    pictures = [tiny.picture(index, np.random.default_rng(0), spread=0) for index in range(3)]
+    assert [each["label"] for each in otx_opt.predict(entity, pictures)] == tiny.CLASSES
+    assert otx_opt.evaluate(entity.folder / "exports/openvino-int8/openvino.xml", data)["score"] > 70
+    starts = {"entity": entity, "checkpoint": entity.folder / "checkpoints/best_quantized.pth"}
+    for name, start in starts.items():
+        record = otx_opt.export(small_net(), tmp_path / f"of-{name}", data, weights=start, max_drop=20)
+        assert record.score > 70
+        assert b'type="Interpolate"' in (tmp_path / f"of-{name}/openvino.xml").read_bytes()
 
 
 def test_the_services_data_with_a_finished_job_and_a_waiting_one(tmp_path):

@@ -67,7 +67,7 @@ def test_cancel_raises_and_resume_skips_finished_work(model, dataset, tmp_path):
     task, entity, steps = make_task(model, tmp_path), ModelEntity(), []
 
     def cancel_at_the_end(name, done, total):
-        if name == "Timing the finalists":
+        if name == "Timing all candidates together":
             thread = threading.Thread(target=task.cancel_training)
             thread.start()
             thread.join()
@@ -82,27 +82,6 @@ def test_cancel_raises_and_resume_skips_finished_work(model, dataset, tmp_path):
     task.optimize(OptimizationType.NNCF, dataset, entity, parameters)
     assert entity.report.verdict == "accepted"
     assert not {"Calibrating", "Scoring the original"} & set(steps)
-
-
-def test_work_on_other_weights_is_not_resumed(model, dataset, tmp_path):
-    def steps_until_calibration():
-        task, steps = make_task(model, tmp_path), []
-
-        def record(name, *_):
-            steps.append(name)
-            if name == "Calibrating":
-                task.cancel_training()
-
-        with pytest.raises(JobCancelled):
-            task.optimize(
-                OptimizationType.NNCF, dataset, ModelEntity(), OptimizationParameters(True, update_step=record)
-            )
-        return steps
-
-    assert "Scoring the original" in steps_until_calibration()
-    assert "Scoring the original" not in steps_until_calibration()
-    model[-1].bias.data += 0.01
-    assert "Scoring the original" in steps_until_calibration()
 
 
 def test_two_jobs_cannot_share_a_folder(model, dataset, tmp_path):

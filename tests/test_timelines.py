@@ -14,7 +14,7 @@ from torch import nn
 import otx_opt
 from otx_opt import BudgetNotMet, InputError, ModelPrecision, OptimizationMethod, OptimizationParameters, Recipe
 from otx_opt.deploy.ir import entity_model
-from otx_opt.deploy.runtime import CompiledModel
+from otx_opt.deploy.runtime import CompiledModel, default_float_type
 from otx_opt.modifiers.scheduled.masks import magnitude_masks, structured_masks
 from otx_opt.network.quantizers import QUANTIZERS
 from tests import tiny
@@ -58,7 +58,7 @@ def test_sparsity_and_quantizers_reach_the_exported_file(sparse, data):
     assert len(set(np.round(zero_shares(sparse), 3))) > 1, "the tensors are ranked together"
     assert {layer.kind: layer.precision for layer in sparse.report.inspection.layers} == {
         "Convolution": "INT8",
-        "FullyConnected": "FP32",
+        "FullyConnected": default_float_type(),
     }
     assert otx_opt.evaluate(sparse, data)["score"] == sparse.report.optimized.score
     assert any("saves bytes" in note and "but no time" in note for note in sparse.report.notes)
@@ -112,7 +112,7 @@ def test_a_quantized_checkpoint_exports_with_its_scope(sparse, data, tmp_path):
     for name, batch in (("same", 1), ("other", 2)):
         assert otx_opt.export(tiny.SPEC, tmp_path / name, data, batch=batch, **job).name == "openvino-int8"
         layers = CompiledModel(otx_opt.read_model(tmp_path / name / "openvino.xml")).layers()
-        assert [layer.precision for layer in layers[-2:]] == ["INT8", "FP32"]
+        assert [layer.precision == "INT8" for layer in layers[-2:]] == [True, False]
 
 
 def test_an_average_ends_with_the_last_mask(model, data):
@@ -156,10 +156,10 @@ def test_a_new_head_is_trained_before_the_baseline_is_scored(data):
     assert any("trains with SGD" in note for note in report.notes)
 
 
-def test_a_recipe_that_the_time_limit_cuts_short_is_not_met(model, data, tmp_path):
+def test_a_recipe_that_the_time_limit_cuts_short_is_not_met(model, data, tmp_path, slow_training):
     endless = RECIPE.replace("end_epoch: 1.5", "end_epoch: 90000")
     with pytest.raises(BudgetNotMet, match="cut the recipe short"):
-        optimize(model, data, endless, time_limit=12, out=tmp_path / "model")
+        optimize(model, data, endless, time_limit=600, out=tmp_path / "model")
     assert (tmp_path / "model/candidates/unfinished/openvino.xml").exists()
     assert not (tmp_path / "model/openvino.xml").exists()
 
@@ -197,7 +197,7 @@ def test_an_otx_config_keeps_its_ignored_scopes_in_float(model, data):
         optimize(model, data, recipe, max_drop=0, options={"learning_parameters.num_iters": 1})
     assert [each.name for each in raised.value.report.candidates] == ["int8", "qat-epoch1"]
     layers = raised.value.report.inspection.layers
-    assert [layer.precision for layer in layers[:6]] == ["INT8"] * 3 + ["FP32"] * 3
+    assert [layer.precision for layer in layers[:6]] == ["INT8"] * 3 + [default_float_type()] * 3
 
 
 def test_otx_adapts_its_pruning_rate(model, data):

@@ -1,6 +1,7 @@
-"""Tiny real models and data. The models are just heavy enough for INT8 to be clearly faster."""
+"""Tiny real models and data."""
 
 import io
+import json
 import os
 import socket
 import subprocess
@@ -113,3 +114,10 @@ def stored_weights(entity):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
+
+
+def by_its_own_script(folder, images):
+    """In a process that cannot import otx-opt."""
+    code = "import runpy, sys; sys.modules['otx_opt'] = None; del sys.argv[0]; "
+    code += "runpy.run_path(sys.argv[0], None, '__main__')"
+    return [json.loads(line) for line in python(code, folder / "predict.py", *images).splitlines()]

@@ -19,6 +19,9 @@ def export(
     batch: Annotated[str, Option(metavar="N|dynamic")] = "1",
     image_size: Annotated[str | None, Option(metavar="HxW", show_default="the model's")] = None,
     dynamic_size: Annotated[bool, Option("--dynamic-size", help="Take images of any size.")] = False,
+    embed_preprocessing: Annotated[
+        bool, Option("--embed-preprocessing", help="Take 8-bit RGB photos of any size, and prepare them in the file.")
+    ] = False,
     layout: Annotated[str, Option(help="plain, or hub: with a model card and the float weights.")] = "plain",
     data: Annotated[Path | None, Option(help="To score the export on.", show_default="the entity's job's")] = None,
     max_drop: Annotated[float | None, Option(metavar="POINTS", show_default="the entity's budget, or 1")] = None,
@@ -36,6 +39,7 @@ def export(
 
     given: dict[str, Any] = {"format": format, "precision": precision, "batch": batch, "layout": layout}
     given |= {"image_size": image_size, "dynamic_size": dynamic_size, "recipe": recipe, "recipe_args": recipe_args}
+    given |= {"embed_preprocessing": embed_preprocessing}
     given |= {"weights": weights, "task": task, "labels": labels, "options": assigned(assignments or [])}
     with showing_progress(resume=False, verbose=verbose, started=time.monotonic()) as parameters:
         record = otx_opt.export(model, out, data, max_drop=max_drop, parameters=parameters, **given)

@@ -2,12 +2,12 @@
 
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option, Typer
 
 import otx_opt
-from otx_opt.cli.flags import DATA_HELP, AsJson, Labels, Preset, RecipeArgs
+from otx_opt.cli.flags import DATA_HELP, AsJson, Assignments, Labels, Preset, RecipeArgs, Task, Weights
 from otx_opt.errors import InputError
 
 ModelDir = Annotated[Path, Argument(metavar="MODEL_DIR", help="A model entity's folder.")]
@@ -15,15 +15,21 @@ recipe = Typer(help="Look at a recipe.", no_args_is_help=True)
 
 
 def evaluate(
-    model: ModelDir,
+    model: Annotated[str, Argument(metavar="MODEL", help="A model entity's folder, or any model spec.")],
     data: Annotated[Path, Option(help=DATA_HELP)],
     split: Annotated[str | None, Option(help="train, val or test.", show_default="val")] = None,
     labels: Labels = None,
     metric: Annotated[str | None, Option(help="Another of the task's metrics.", show_default="the job's")] = None,
+    weights: Weights = None,
+    task: Task = None,
+    assignments: Assignments = None,
     as_json: AsJson = False,
 ) -> None:
-    """Score a model's OpenVINO file."""
-    result = otx_opt.evaluate(model, data, split=split, labels=labels, metric=metric)
+    """Score a model: a result on its own file, and any other as `optimize` would score it."""
+    from otx_opt.cli.settings import assigned
+
+    given: dict[str, Any] = {"weights": weights, "task": task, "options": assigned(assignments or [])}
+    result = otx_opt.evaluate(model, data, split=split, labels=labels, metric=metric, **given)
     repeat = " (a repeat: these test images were scored before)" if result.get("repeat") else ""
     print(
         json.dumps(result)

@@ -1,15 +1,13 @@
-"""Decoding images, and turning them into model inputs."""
+"""Decoding images."""
 
-import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from otx_opt.entities.preprocessing import Preprocessing
 from otx_opt.errors import InputError, first_line
 
 IMAGE_SUFFIXES = frozenset(
@@ -22,13 +20,13 @@ Picture = Image.Image | np.ndarray
 """An 8-bit RGB image, or a float array (channels first) that is ready for the model."""
 
 
-def open_picture(media: Any, draft_size: int | None = None) -> Picture:
+def open_picture(media: Any, draft_size: int | None = None, bit_depth: int = 16) -> Picture:
     """Reads a dataset item's media. With `draft_size`, a JPEG may be decoded smaller, which is faster."""
     if isinstance(media, Path):
-        return _open_file(media, draft_size)
+        return _open_file(media, draft_size, bit_depth)
     content = media()
     if isinstance(content, Image.Image):
-        return _to_rgb(content)
+        return _to_rgb(content, _deep_scale(content), bit_depth)
     array = np.asarray(content)
     if array.dtype == np.uint8:
         if array.ndim == 3 and array.shape[0] in (1, 3) and array.shape[2] > 4:
@@ -42,17 +40,24 @@ def open_picture(media: Any, draft_size: int | None = None) -> Picture:
     return array.astype(np.float32)
 
 
-def _open_file(path: Path, draft_size: int | None) -> Image.Image:
+def _open_file(path: Path, draft_size: int | None, bit_depth: int) -> Image.Image:
     with open_image(path) as image:
         if draft_size:
             image.draft(None, (draft_size, draft_size))
-        return _to_rgb(ImageOps.exif_transpose(image))
+        scale = _deep_scale(image)
+        return _to_rgb(ImageOps.exif_transpose(image), scale, bit_depth)
+
+
+def size_of(picture: Picture) -> tuple[int, int]:
+    """Width and height."""
+    return (picture.shape[2], picture.shape[1]) if isinstance(picture, np.ndarray) else picture.size
 
 
 def image_size(path: Path) -> tuple[int, int]:
     """Width and height once it stands upright, without decoding it."""
     with open_image(path) as image:
-        on_its_side = image.getexif().get(ExifTags.Base.Orientation, 1) in (5, 6, 7, 8)
+        # Pillow turns a TIFF by itself, and gives the size that it will then have.
+        on_its_side = image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation, 1) in (5, 6, 7, 8)
         return (image.height, image.width) if on_its_side else image.size
 
 
@@ -60,84 +65,48 @@ def image_size(path: Path) -> tuple[int, int]:
 def open_image(path: Path) -> Iterator[Image.Image]:
     """The file as it is stored. Whatever goes wrong with it in the block becomes an `InputError`."""
     try:
-        with Image.open(path, formats=_FORMATS) as image:
+        # Given a path, Pillow maps an uncompressed TIFF into memory, and scrambles one that lies on its side.
+        with path.open("rb") as file, Image.open(file, formats=_FORMATS) as image:
             yield image
     except FileNotFoundError as error:
         raise InputError(f"The image {path} does not exist.") from error
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        cause = "its format is unknown" if isinstance(error, UnidentifiedImageError) else first_line(error)
         raise InputError(
-            f"Cannot read the image {path}: {first_line(error)}. Replace or remove it. "
-            f"Valid formats: {', '.join(_FORMATS)}."
+            f"Cannot read the image {path}: {cause}. Replace or remove it. Valid formats: {', '.join(_FORMATS)}."
         ) from error
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
-    # Pillow's own conversion clips these modes at 255 rather than scaling them.
+def largest_deep_value(media: Any) -> int | None:
+    """Of an image with 16 bits for a value. None for any other."""
+    with open_image(media) if isinstance(media, Path) else nullcontext(media()) as image:
+        if not isinstance(image, Image.Image) or not (scale := _deep_scale(image)):
+            return None
+        return scale * int(np.asarray(image if scale == 1 else image.convert("RGB")).max())
+
+
+def _deep_scale(image: Image.Image) -> int | None:
+    """What Pillow's values are to be multiplied by to give the stored 16-bit ones, before the image is decoded.
+
+    Of colour images it keeps only the upper byte.
+    """
     if image.mode.startswith("I"):
-        image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
-    elif image.mode == "F":
+        return 1
+    return (
+        257 if any("RGB" in str(tile.args) and ";16" in str(tile.args) for tile in getattr(image, "tile", ())) else None
+    )
+
+
+def _to_rgb(image: Image.Image, scale: int | None = None, bit_depth: int = 16) -> Image.Image:
+    # Pillow's own conversion clips these modes at 255 rather than scaling them.
+    if scale:
+        values = np.asarray(image if scale == 1 else image.convert("RGB")) * np.float32(
+            scale * 255 / (2**bit_depth - 1)
+        )
+        return Image.fromarray(values.round().clip(0, 255).astype(np.uint8)).convert("RGB")
+    if image.mode == "F":
         values = np.asarray(image)
         if values.min() < 0 or values.max() > 1:
             raise ValueError("its floating-point pixels lie outside 0-1")
         image = Image.fromarray((values * 255).round().astype(np.uint8))
     return image.convert("RGB")
-
-
-def to_pixels(picture: Picture, preprocessing: Preprocessing) -> np.ndarray:
-    """Resizes and centre-crops, rounding as torchvision and timm do. The result is channels first."""
-    if isinstance(picture, np.ndarray):
-        return _checked_tensor(picture, preprocessing)
-    preprocessing.require_known()
-    height, width = preprocessing.input_size
-    full_height, full_width = (math.floor(side / preprocessing.crop_pct + 1e-6) for side in (height, width))
-    if preprocessing.resize == "crop":
-        if picture.width * full_height >= picture.height * full_width:
-            full_width = full_height * picture.width // picture.height
-        else:
-            full_height = full_width * picture.height // picture.width
-    resized = _resized(picture, (0, 0, *picture.size), (full_width, full_height), preprocessing)
-    whole: Any = round if preprocessing.crop_offset == "round" else math.floor
-    left, top = whole((full_width - width) / 2), whole((full_height - height) / 2)
-    return _channels_first(resized.crop((left, top, left + width, top + height)), preprocessing)
-
-
-def region_pixels(
-    image: Image.Image, box: tuple[float, float, float, float], preprocessing: Preprocessing
-) -> np.ndarray:
-    height, width = preprocessing.input_size
-    return _channels_first(_resized(image, box, (width, height), preprocessing), preprocessing)
-
-
-def normalize(pixels: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
-    if pixels.dtype != np.uint8:
-        return pixels
-    mean = np.array(preprocessing.mean, np.float32).reshape(-1, 1, 1)
-    std = np.array(preprocessing.std, np.float32).reshape(-1, 1, 1)
-    values = pixels * (1 / (255 * std))
-    values -= mean / std
-    return values
-
-
-def _resized(
-    image: Image.Image, box: tuple[float, float, float, float], size: tuple[int, int], preprocessing: Preprocessing
-) -> Image.Image:
-    resampling = Image.Resampling[preprocessing.interpolation.upper()]
-    if preprocessing.antialias or resampling == Image.Resampling.LANCZOS:
-        return image.resize(size, resampling, box)
-    return image.transform(size, Image.Transform.EXTENT, box, resampling)
-
-
-def _channels_first(image: Image.Image, preprocessing: Preprocessing) -> np.ndarray:
-    if len(preprocessing.mean) == 1:
-        return np.array(image.convert("L"))[None]
-    pixels = np.asarray(image).transpose(2, 0, 1)
-    return np.ascontiguousarray(pixels[::-1] if preprocessing.channel_order == "bgr" else pixels)
-
-
-def _checked_tensor(tensor: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
-    if tensor.shape != preprocessing.input_shape[1:]:
-        raise InputError(
-            f"A dataset item is a tensor of shape {tensor.shape}, and the model takes "
-            f"{preprocessing.input_shape[1:]}. Give tensors of that one shape, or raw images."
-        )
-    return tensor

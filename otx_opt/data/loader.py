@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 
-from otx_opt.data.images import Picture, normalize, open_picture, region_pixels, to_pixels
+from otx_opt.data.images import Picture, open_picture, size_of
+from otx_opt.data.transform import normalize, region_pixels, to_pixels, window
 from otx_opt.entities.dataset import DatasetItemEntity, Region
 from otx_opt.entities.preprocessing import Preprocessing
 
@@ -19,54 +20,73 @@ class ImageLoader:
 
     def __init__(self) -> None:
         self._cache: dict[DatasetItemEntity, np.ndarray] = {}
-        self._cached_for: Preprocessing | None = None
+        self._cached_for: dict[str, object] = {}
+        self.sizes: dict[DatasetItemEntity, tuple[int, int]] = {}
+        """The width and height of each image that has been served."""
 
     def inputs(self, items: Iterable[DatasetItemEntity], preprocessing: Preprocessing) -> Iterator[np.ndarray]:
         """Yields batches of one image."""
+        resizing = preprocessing.model_dump(exclude={"mean", "std", "channel_order"})
+        resizing["channels"] = len(preprocessing.mean)
         for item in items:
-            yield normalize(self._pixels(item, preprocessing), preprocessing)[None]
+            if resizing != self._cached_for:
+                self._cache, self._cached_for = {}, resizing
+            if (pixels := self._cache.get(item)) is None:
+                pixels = to_pixels(self._open(item, preprocessing), preprocessing)
+                if (len(self._cache) + 1) * pixels.nbytes <= _CACHE_BYTES:
+                    self._cache[item] = pixels
+            yield normalize(pixels, preprocessing)[None]
 
-    def _pixels(self, item: DatasetItemEntity, preprocessing: Preprocessing) -> np.ndarray:
-        if preprocessing != self._cached_for:
-            self._cache, self._cached_for = {}, preprocessing
-        if item in self._cache:
-            return self._cache[item]
-        pixels = to_pixels(open_picture(item.media), preprocessing)
-        if (len(self._cache) + 1) * pixels.nbytes <= _CACHE_BYTES:
-            self._cache[item] = pixels
-        return pixels
+    def photos(self, items: Iterable[DatasetItemEntity], preprocessing: Preprocessing) -> Iterator[np.ndarray]:
+        """As `inputs`, for a model that does its own preprocessing."""
+        return (np.array(self._open(item, preprocessing))[None] for item in items)
+
+    def _open(self, item: DatasetItemEntity, preprocessing: Preprocessing) -> Picture:
+        picture = open_picture(item.media, bit_depth=preprocessing.bit_depth)
+        self.sizes[item] = size_of(picture)
+        return picture
 
 
 @dataclass
 class View:
-    """One random crop of an image. It can be rendered at several sizes: a student's and its teacher's."""
+    """One random crop of an image. It can be rendered in several ways: a student's and its teacher's."""
 
     item: DatasetItemEntity
     seed: tuple[int, ...]
     smallest_area: float
     flip: bool
+    bit_depth: int = 16
+    _rendered: tuple[Preprocessing, np.ndarray] | None = field(default=None, repr=False)
 
     @cached_property
     def picture(self) -> Picture:
-        return open_picture(self.item.media)
+        return open_picture(self.item.media, bit_depth=self.bit_depth)
 
     def region(self, preprocessing: Preprocessing) -> Region:
         """Ready tensors stay whole: their dataset does its own augmentation."""
         picture, random = self.picture, np.random.default_rng(self.seed)
         if isinstance(picture, np.ndarray):
             return Region()
-        width = height = 1.0
+        bounds = window(picture.size, preprocessing) if preprocessing.resize == "letterbox" else Region()
+        widest, highest = width, height = bounds.right - bounds.left, bounds.bottom - bounds.top
         if preprocessing.resize == "crop":
             aspect = preprocessing.input_size[1] / preprocessing.input_size[0] * picture.height / picture.width
             width, height = min(1, aspect), min(1, 1 / aspect)
         scale, skew = math.sqrt(random.uniform(self.smallest_area, 1)), math.exp(random.uniform(-0.1, 0.1))
-        width, height = min(1, width * scale * skew), min(1, height * scale / skew)
-        left, top = random.uniform(0, 1 - width), random.uniform(0, 1 - height)
-        return Region(left, top, min(1, left + width), min(1, top + height), self.flip and random.random() < 0.5)
+        width, height = min(widest, width * scale * skew), min(highest, height * scale / skew)
+        left, top = _start(random, width, bounds.left, widest), _start(random, height, bounds.top, highest)
+        return Region(left, top, left + width, top + height, self.flip and random.random() < 0.5)
 
     def render(self, preprocessing: Preprocessing) -> np.ndarray:
-        picture, (left, top, right, bottom, mirrored) = self.picture, self.region(preprocessing)
-        if isinstance(picture, np.ndarray):
-            return to_pixels(picture, preprocessing)
-        box = (left * picture.width, top * picture.height, right * picture.width, bottom * picture.height)
-        return normalize(region_pixels(picture, box, preprocessing)[..., :: -1 if mirrored else 1], preprocessing)
+        if isinstance(self.picture, np.ndarray):
+            return to_pixels(self.picture, preprocessing)
+        if self._rendered is None or self._rendered[0] != preprocessing:
+            self._rendered = preprocessing, region_pixels(self.picture, self.region(preprocessing), preprocessing)
+        return normalize(self._rendered[1], preprocessing)
+
+
+def _start(random: np.random.Generator, length: float, earliest: float, room: float) -> float:
+    """Of a crop along one side. It shows padding only if it is longer than the image."""
+    if length <= 1:
+        return random.uniform(0, 1 - length)
+    return float(np.clip(earliest + random.uniform(0, room - length), 1 - length, 0))

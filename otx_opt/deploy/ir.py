@@ -12,12 +12,15 @@ import openvino as ov
 from otx_opt.entities.labels import LabelEntity, LabelSchemaEntity
 from otx_opt.entities.model import ModelEntity
 from otx_opt.entities.preprocessing import Preprocessing
+from otx_opt.entities.report import InferencePrecision
 from otx_opt.errors import InputError, first_line
 
 IR_FILES = ("openvino.xml", "openvino.bin")
 ONNX_FILE = "model.onnx"
 CORE = ov.Core()
 _OWN_KEY = ["otx_opt", "description"]
+_ONNX_KEY = ["framework", "otx_opt"]  # where OpenVINO puts an ONNX file's metadata
+_DESCRIPTION_VERSION = 2
 _RAW = "otx_opt_raw_outputs"
 
 
@@ -30,51 +33,71 @@ class Description:
     preprocessing: Preprocessing
     settings: dict[str, float] = field(default_factory=dict)
     """What `Problem.tune` chose for this model."""
+    inference_precision: InferencePrecision = "f32"
+    """How OpenVINO was set up for the model's reported score and speed."""
+    takes_photos: bool = False
+    """The file does its own preprocessing, on 8-bit RGB of any size."""
 
     def write(self, model: ov.Model, task_info: dict[str, str]) -> None:
-        preprocessing, names = self.preprocessing, self.label_schema.names
-        model_info = task_info | {
-            "task_type": self.task,
-            "labels": " ".join(re.sub(r"\s", "_", name) for name in names),
-            "label_ids": " ".join(str(index) for index in range(len(names))),
-        }
-        if preprocessing.known:
-            model_info |= {
-                "mean_values": " ".join(f"{255 * value:g}" for value in preprocessing.mean),
-                "scale_values": " ".join(f"{255 * value:g}" for value in preprocessing.std),
-                "resize_type": "crop" if preprocessing.resize == "crop" else "standard",
-                "reverse_input_channels": str(preprocessing.channel_order == "bgr"),
-            }
-        for key, value in model_info.items():
+        for key, value in self.model_info(task_info).items():
             model.set_rt_info(value, ["model_info", key])
         # Model API's keys cannot hold spaces in names, the crop share or the filter.
         model.set_rt_info(self.to_json(), _OWN_KEY)
 
+    def model_info(self, task_info: dict[str, str]) -> dict[str, str]:
+        """What OpenVINO Model API reads."""
+        steps, (height, width) = self.preprocessing, self.preprocessing.input_size
+        info = {"task_type": self.task} | model_api_labels(self.label_schema.names) | task_info
+        if not steps.known:
+            return info
+        letterbox = "fit_to_window" if steps.pad_position == "corner" else "fit_to_window_letterbox"
+        info["resize_type"] = {"crop": "crop", "stretch": "standard", "letterbox": letterbox}[steps.resize]
+        if self.takes_photos:
+            return info | {"embedded_processing": "True", "orig_height": str(height), "orig_width": str(width)}
+        return info | {
+            "mean_values": " ".join(f"{255 * value:g}" for value in steps.mean),
+            "scale_values": " ".join(f"{255 * value:g}" for value in steps.std),
+            "reverse_input_channels": str(steps.channel_order == "bgr"),
+            "pad_value": str(round(sum(steps.pad_value) / len(steps.pad_value))),
+        }
+
     def to_json(self) -> str:
         exact = {
-            "format_version": 1,
+            "format_version": _DESCRIPTION_VERSION,
             "task": self.task,
             "labels": [[label.name, label.description] for label in self.label_schema.labels],
             "multi_label": self.label_schema.multi_label,
             "preprocessing": self.preprocessing.model_dump(),
             "settings": self.settings,
+            "inference_precision": self.inference_precision,
+            "takes_photos": self.takes_photos,
         }
         return json.dumps(exact)
 
     @classmethod
     def is_in(cls, model: ov.Model) -> bool:
-        return model.has_rt_info(_OWN_KEY)
+        return any(map(model.has_rt_info, (_OWN_KEY, _ONNX_KEY)))
 
     @classmethod
     def read(cls, model: ov.Model) -> Self:
-        return cls.from_json(model.get_rt_info(_OWN_KEY).astype(str))
+        return cls.from_json(model.get_rt_info(_OWN_KEY if model.has_rt_info(_OWN_KEY) else _ONNX_KEY).astype(str))
 
     @classmethod
     def from_json(cls, text: str) -> Self:
         exact = json.loads(text)
         labels = LabelSchemaEntity([LabelEntity(*label) for label in exact["labels"]])
         labels.multi_label = exact["multi_label"]
-        return cls(exact["task"], labels, Preprocessing.parse(exact["preprocessing"]), exact["settings"])
+        since_version_2 = {key: exact[key] for key in ("inference_precision", "takes_photos") if key in exact}
+        return cls(
+            exact["task"], labels, Preprocessing.parse(exact["preprocessing"]), exact["settings"], **since_version_2
+        )
+
+
+def model_api_labels(names: Sequence[str]) -> dict[str, str]:
+    return {
+        "labels": " ".join(re.sub(r"\s", "_", name) for name in names),
+        "label_ids": " ".join(str(index) for index in range(len(names))),
+    }
 
 
 def finished(graph: ov.Model, finish: Callable[[ov.Output], list[ov.Output]], names: Sequence[str]) -> ov.Model:

@@ -1,26 +1,32 @@
 """Running a model on this CPU: in OpenVINO or, if it comes as the bytes of an ONNX file, in ONNX Runtime."""
 
 import os
-import platform
-from collections.abc import Iterable
-from importlib.metadata import version
-from typing import TypeAlias
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import openvino as ov
 
 from otx_opt.deploy.ir import CORE
-from otx_opt.entities.report import Layer
+from otx_opt.entities.report import InferencePrecision, Layer
 from otx_opt.errors import require_extra
 
 _WEIGHTED_KERNELS = ("Convolution", "Deconvolution", "FullyConnected", "MatMul")
+_PRECISION_NAMES = {"u8": "INT8", "i8": "INT8", "bf16": "BF16", "f16": "FP16"}
 
 
 class CompiledModel:
-    def __init__(self, model: ov.Model, objective: str = "latency", *, profiling: bool = False) -> None:
-        # Without the precision hint, some CPUs silently run float layers in bf16 or f16.
-        config = {"PERFORMANCE_HINT": objective.upper(), "INFERENCE_PRECISION_HINT": "f32"}
-        self.compiled = CORE.compile_model(model, "CPU", config | {"PERF_COUNT": profiling})
+    def __init__(
+        self,
+        model: ov.Model,
+        precision: InferencePrecision = "f32",
+        objective: str = "latency",
+        *,
+        profiling: bool = False,
+    ) -> None:
+        hint = {"INFERENCE_PRECISION_HINT": "f32"} if precision == "f32" else {}
+        config = {"PERFORMANCE_HINT": objective.upper(), "PERF_COUNT": profiling}
+        self.compiled = CORE.compile_model(model, "CPU", config | hint)
         self.request = self.compiled.create_infer_request()
 
     def __call__(self, batch: np.ndarray) -> np.ndarray:
@@ -49,7 +55,7 @@ class CompiledModel:
             kind, precision = info["layerType"].astype(str), info["runtimePrecision"].astype(str)
             if kind in _WEIGHTED_KERNELS:
                 name = layer_name(info["originalLayersNames"].astype(str).split(","))
-                layers.append(Layer(name=name, kind=kind, precision="INT8" if precision in ("u8", "i8") else "FP32"))
+                layers.append(Layer(name=name, kind=kind, precision=_PRECISION_NAMES.get(precision, "FP32")))
         return layers
 
 
@@ -69,10 +75,35 @@ class OnnxModel:
 
 
 Runnable: TypeAlias = ov.Model | bytes
+Run = Callable[[np.ndarray], Sequence[np.ndarray]]
 
 
-def load_runnable(model: Runnable) -> CompiledModel | OnnxModel:
-    return OnnxModel(model) if isinstance(model, bytes) else CompiledModel(model)
+class Deployment(NamedTuple):
+    """A model, and how its runtime is set up."""
+
+    model: Runnable
+    precision: InferencePrecision = "f32"
+
+    def load(self) -> CompiledModel | OnnxModel:
+        return OnnxModel(self.model) if isinstance(self.model, bytes) else CompiledModel(self.model, self.precision)
+
+
+def precisions_for(model: Runnable) -> list[InferencePrecision]:
+    """The ways that a user may run the model on this CPU: pinned to FP32 and, if that is another, by default."""
+    return ["f32"] if isinstance(model, bytes) or default_float_type() == "FP32" else ["f32", "default"]
+
+
+def runs_of(model: Runnable) -> dict[InferencePrecision, Run]:
+    return {precision: Deployment(model, precision).load().outputs for precision in precisions_for(model)}
+
+
+def default_float_type() -> str:
+    """What OpenVINO runs float layers in on this CPU, if it is given no hint."""
+    return _PRECISION_NAMES.get(CORE.get_property("CPU", "INFERENCE_PRECISION_HINT").get_type_name(), "FP32")
+
+
+def float_type(precision: InferencePrecision) -> str:
+    return "FP32" if precision == "f32" else default_float_type()
 
 
 def layer_name(node_names: list[str]) -> str:
@@ -83,13 +114,3 @@ def layer_name(node_names: list[str]) -> str:
 
 def cpu_threads() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def describe_machine() -> dict[str, str]:
-    return {
-        "cpu": CORE.get_property("CPU", "FULL_DEVICE_NAME").strip(),
-        "cpu_threads": str(cpu_threads()),
-        "system": f"{platform.system()} {platform.machine()}",
-        "python": platform.python_version(),
-        **{package: version(package) for package in ("otx-opt", "openvino", "nncf", "torch")},
-    }

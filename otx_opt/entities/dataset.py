@@ -44,7 +44,7 @@ class DatasetItemEntity:
 
 
 class Region(NamedTuple):
-    """A part of an image, in shares of its width and height."""
+    """A part of an image, in shares of its width and height. Whatever lies outside 0 to 1 is padding."""
 
     left: float = 0
     top: float = 0

@@ -100,6 +100,8 @@ class ExportOptions(Options):
     image_size: Size | None = None
     """In place of the model's."""
     dynamic_size: bool = False
+    embed_preprocessing: bool = False
+    """The file takes 8-bit RGB images of any size, and prepares them itself."""
     layout: Literal["plain", "hub"] = "plain"
     """hub adds a model card and the float weights."""
 
@@ -109,6 +111,10 @@ class ExportOptions(Options):
             raise ValueError(
                 f"{self.format} has no {self.precision}. Valid: {', '.join(EXPORT_PRECISIONS[self.format])}"
             )
+        if self.embed_preprocessing and (
+            self.format not in ("openvino", "onnx") or self.batch != 1 or self.dynamic_size
+        ):
+            raise ValueError("embed_preprocessing is for openvino and onnx, with a batch of 1 and no dynamic_size")
         return self
 
 
@@ -129,6 +135,8 @@ class JobParameters(Options):
     """Further files to make of the result. Each is scored in its own runtime and held to the budget."""
     latency_target_ms: float | None = Field(None, gt=0)
     """Return the most accurate model that is this fast. The budget then holds only if it is set too."""
+    check_preprocessing: bool = True
+    """Try the usual alternatives on a sample. Take one that clearly beats an assumption; stop if one beats yours."""
     seed: int = Field(0, ge=0, lt=2**32)
     """Seeds the choice of images, augmentation and new weights."""
 

@@ -15,7 +15,7 @@ from otx_opt.entities.report import Report
 from otx_opt.errors import InputError, first_line
 from otx_opt.files import atomic_path, check_new_folder, parse_yaml, read_text, write_with_parents
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "model.json"
 BASELINE_FOLDER = "baseline/"
 
@@ -148,10 +148,10 @@ class ModelEntity:
             raise InputError(f"{folder} is not a model entity: it has no {MANIFEST}.")
         try:
             manifest = json.loads(read_text(path))
-            if manifest["format_version"] != FORMAT_VERSION:
+            if manifest["format_version"] not in range(1, FORMAT_VERSION + 1):
                 raise InputError(
                     f"{path} has format version {manifest['format_version']}, and this release reads "
-                    f"version {FORMAT_VERSION}. Upgrade otx-opt."
+                    f"versions up to {FORMAT_VERSION}. Upgrade otx-opt."
                 )
             entity = cls(
                 task=manifest["task"],

@@ -27,7 +27,10 @@ Size = Annotated[tuple[Side, Side], BeforeValidator(_parse_size)]
 Means = Annotated[tuple[float, ...], BeforeValidator(_parse_channels)]
 Scales = Annotated[tuple[Annotated[float, Field(gt=0)], ...], BeforeValidator(_parse_channels)]
 CropShare = Annotated[float, Field(gt=0, le=1)]
-Resize = Literal["crop", "stretch"]
+Resize = Literal["crop", "stretch", "letterbox"]
+PadLevels = Annotated[tuple[Annotated[int, Field(ge=0, le=255)], ...], BeforeValidator(_parse_channels)]
+PadPosition = Literal["centre", "corner"]
+BitDepth = Annotated[int, Field(ge=8, le=16)]
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos"]
 
 
@@ -41,7 +44,7 @@ class PreprocessingOverrides(Options):
     std: Scales | None = None
     """Divides them afterwards."""
     resize: Resize | None = None
-    """crop keeps the aspect ratio and cuts off the rest; stretch does not."""
+    """To keep the aspect ratio, crop cuts off the rest and letterbox pads. stretch does not keep it."""
     crop_pct: CropShare | None = None
     """The share of the resized image that the centre crop keeps."""
     interpolation: Interpolation | None = None
@@ -50,6 +53,12 @@ class PreprocessingOverrides(Options):
     """Smooth when shrinking, as Pillow does. OpenCV does not."""
     channel_order: Literal["rgb", "bgr"] | None = None
     """The order that the model reads."""
+    pad_value: PadLevels | None = None
+    """A letterbox's padding, as RGB levels from 0 to 255."""
+    pad_position: PadPosition | None = None
+    """Where a letterbox puts the image: in the centre, or in the top left corner."""
+    bit_depth: BitDepth | None = None
+    """How many bits the values of 16-bit files use. The largest such value is white."""
 
 
 class Preprocessing(Options):
@@ -63,8 +72,11 @@ class Preprocessing(Options):
     interpolation: Interpolation = "bilinear"
     antialias: bool = True
     crop_offset: Literal["round", "floor"] = "round"
-    """Of a centre crop that falls between pixels. torchvision rounds, and mmcv does not."""
+    """Where a centre crop or a letterbox's edge falls between pixels. torchvision rounds, and mmcv does not."""
     channel_order: Literal["rgb", "bgr"] = "rgb"
+    pad_value: PadLevels = (0,)
+    pad_position: PadPosition = "centre"
+    bit_depth: BitDepth = 16
     known: bool = True
     """False for a model that was only ever given ready tensors: nobody told us how they were made."""
 
@@ -72,6 +84,8 @@ class Preprocessing(Options):
     def _check_channels(self) -> Self:
         if len(self.mean) != len(self.std) or len(self.mean) not in (1, 3):
             raise ValueError("mean and std should both have 3 values, or both 1 for a grey-scale model")
+        if len(self.pad_value) not in (1, 3):
+            raise ValueError("pad_value should have 1 or 3 values")
         return self
 
     @property
@@ -85,6 +99,9 @@ class Preprocessing(Options):
                 "tensors, or optimize it with preprocessing.mean and preprocessing.std set."
             )
 
+    def changed(self, **changes: object) -> Self:
+        return self.parse(self.model_dump() | changes, "preprocessing.")
+
     def overridden(self, overrides: PreprocessingOverrides) -> Self:
         changes = overrides.model_dump(exclude_none=True)
         for key in ("mean", "std"):
@@ -92,4 +109,4 @@ class Preprocessing(Options):
                 changes[key] *= len(self.mean)
         if "mean" in changes:
             changes["known"] = True
-        return self.parse(self.model_dump() | changes, "preprocessing.")
+        return self.changed(**changes)

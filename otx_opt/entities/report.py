@@ -1,10 +1,12 @@
 """What a job measured: the content of report.json. Scores and drops are points on a 0-100 scale."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel
+from pydantic import BaseModel, model_validator
 
 Interval = tuple[float, float]
+InferencePrecision = Literal["f32", "default"]
+"""How OpenVINO runs float layers: pinned to FP32 by a hint, or as it chooses, which is in 16 bits on some CPUs."""
 
 
 class Figures(BaseModel):
@@ -32,7 +34,11 @@ class Candidate(Figures):
     methods: list[str] = []
     """Names of `OptimizationMethod`s that were really applied."""
     precision: str = "FP32"
+    inference_precision: InferencePrecision = "f32"
+    """The faster of the two, which its score and speed are for."""
     input_size: tuple[int, int]
+    inner_size: tuple[int, int] | None = None
+    """What the file resizes its input to, before the first layer."""
     weights: str
     """The revision of float weights behind it. Candidates that differ only in quantization share one."""
     details: dict[str, Any] = {}
@@ -40,6 +46,8 @@ class Candidate(Figures):
     """The share of zeros in the tensors that were sparsified."""
     drop: float = 0
     drop_interval: Interval = (0, 0)
+    other_precision_drop: float | None = None
+    """With the other `inference_precision`, if that changes the outputs. It is held to the budget too."""
     further_drops: dict[str, float] = {}
     """By the metrics in `Report.further_budgets`."""
     settings: dict[str, float] = {}
@@ -58,6 +66,15 @@ class Candidate(Figures):
     """Its files are under candidates/, and `otx-opt pick` can make an entity of it."""
     seconds: float = 0
     """When it was judged, counted from the start of the job."""
+
+    @property
+    def worst_drop(self) -> float:
+        return self.drop if self.other_precision_drop is None else max(self.drop, self.other_precision_drop)
+
+    @property
+    def working_size(self) -> tuple[int, int]:
+        """What its first layer reads."""
+        return self.inner_size or self.input_size
 
     @property
     def is_from_search(self) -> bool:
@@ -113,6 +130,8 @@ class DataSummary(BaseModel):
     validation: int
     test: int
     duplicates_left_out: int
+    independent_validation: int | None = None
+    """The validation images, with near-duplicates counted once."""
     validation_set_aside: bool
     classes_without_images: int
 
@@ -128,7 +147,8 @@ class StandingsSoFar(BaseModel):
 
 
 class Report(BaseModel):
-    format_version: Literal[1] = 1
+    format_version: Literal[1, 2] = 2
+    """In version 1, speed was over the original pinned to FP32."""
     verdict: Literal["accepted", "not_met"]
     reason: str
     metric: str
@@ -142,22 +162,36 @@ class Report(BaseModel):
     latency_target_ms: float | None
     preset: str
     candidate: str | None
-    """The chosen candidate or, under `not_met`, the nearest. The next five fields describe it."""
+    """The chosen candidate or, under `not_met`, the nearest. The next six fields describe it."""
     drop: float | None
     drop_interval: Interval | None
     expected_drop: float | None
     speedup: float | None
-    """None for a simulation, whose speed says nothing about the hardware that it simulates."""
+    """Over the original at its best. None for a simulation, which says nothing about the simulated hardware."""
+    speedup_over_fp32: float | None = None
     optimized: Figures | None
     baseline: Figures
+    """Its score is that in FP32, and its latency that at `baseline_precision`."""
+    baseline_precision: str = "FP32"
+    """The float type in which the original ran fastest: FP32, BF16 or FP16."""
+    fp32_latency_ms: float | None = None
+    """The original's, pinned to FP32."""
     test: HeldOutScore | None = None
     exports: list[ExportRecord] = []
     candidates: list[Candidate]
     inspection: Inspection = Inspection()
     data: DataSummary
     notes: list[str]
+    key_notes: list[str] = []
+    """Those of the notes that bear on how far the verdict holds. The closing summary repeats them."""
     seconds: float
     environment: dict[str, str]
+
+    @model_validator(mode="after")
+    def _count_from_fp32_too(self) -> Self:
+        self.fp32_latency_ms = self.fp32_latency_ms or self.baseline.latency_ms
+        self.speedup_over_fp32 = self.speedup and self.speedup * self.fp32_latency_ms / self.baseline.latency_ms
+        return self
 
     def lineage(self) -> list[Candidate]:
         """The steps from the original to `candidate`, in order."""

@@ -2,7 +2,7 @@
 
 import io
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
@@ -14,21 +14,23 @@ import openvino as ov
 import torch
 
 from otx_opt.deploy.ir import IR_FILES, ONNX_FILE, Description, read_model, save_model
-from otx_opt.deploy.runtime import CompiledModel, OnnxModel
+from otx_opt.deploy.runtime import Run, runs_of
 from otx_opt.entities.hyperparameters import ExportOptions
+from otx_opt.entities.report import InferencePrecision
 from otx_opt.errors import InputError, first_line
+from otx_opt.exports.photo_input import PHOTO_SHAPE, ir_taking_photos, onnx_taking_photos
 from otx_opt.modifiers.quantization.onnx_qdq import quantize_onnx
 from otx_opt.modifiers.quantization.post_training import calibration_images, float_graph, quantize_graph
 from otx_opt.modifiers.quantization.settings import QuantizationSettings
 from otx_opt.network.export import convert
 from otx_opt.network.network import Network
 from otx_opt.network.quantizers import QUANTIZERS, without_quantizers
-from otx_opt.network.shipping import Shipped, to_onnx, to_program
+from otx_opt.network.shipping import Shipped, to_onnx, to_openvino, to_program
 from otx_opt.problem import Outputs
 from otx_opt.search.job import Job
 
 Save = Callable[[Path, Description], None]
-Run = Callable[[np.ndarray], Outputs]
+Runs = Mapping[InferencePrecision, Run]
 
 
 @dataclass
@@ -39,6 +41,8 @@ class Source:
     int8: ov.Model | None = None
     """Its finished INT8 graph, if there is one."""
     settings: QuantizationSettings = field(default_factory=QuantizationSettings)
+    inference_precision: InferencePrecision = "f32"
+    """The one that it was timed at."""
 
     @classmethod
     def of(cls, job: Job, network: Network, was_quantized: bool, settings: QuantizationSettings) -> Self:
@@ -46,7 +50,7 @@ class Source:
         if not hasattr(network.module, QUANTIZERS):
             return cls(network, was_quantized, None, settings)
         plain = network.revised(network.revision, module=without_quantizers(network.torch_module))
-        return cls(plain, True, job.gate.finished(network.export(), network), settings)
+        return cls(plain, True, to_openvino(job.problem, network), settings)
 
 
 @dataclass
@@ -62,7 +66,7 @@ class Format:
         """Ways to write it. A later one is tried only if the budget is missed."""
         raise NotImplementedError
 
-    def load(self, folder: Path) -> Run:
+    def load(self, folder: Path) -> Runs:
         raise NotImplementedError
 
     @property
@@ -79,9 +83,21 @@ class Format:
 
     @property
     def shape(self) -> list[int]:
-        """-1 is a side that may vary."""
+        """Of the network's input. -1 is a side that may vary."""
         sides = (self.batch, *self.source.network.preprocessing.input_shape[1:])
         return [-1 if axis in self.dynamic_axes else side for axis, side in enumerate(sides)]
+
+    @property
+    def input_shape(self) -> list[int]:
+        """Of the file's."""
+        return list(PHOTO_SHAPE) if self.options.embed_preprocessing else self.shape
+
+    def needs_torchvision(self, folder: Path) -> bool:
+        if self.package != "torch":
+            return False
+        with zipfile.ZipFile(folder / self.file) as archive:
+            code = (archive.read(name) for name in archive.namelist() if name.endswith((".py", ".json")))
+            return any(b"ops.torchvision." in each for each in code)
 
 
 class OpenVino(Format):
@@ -91,17 +107,17 @@ class OpenVino(Format):
         job, network, settings = self.job, self.source.network, self.source.settings
         is_plain = self.shape == list(network.preprocessing.input_shape)
         if self.options.precision != "int8":
-            yield self._saving(job.gate.finished(network.export() if is_plain else self._graph(), network))
+            yield self._saving(to_openvino(job.problem, network, None if is_plain else self._graph()))
         elif is_plain and self.source.int8 is not None:
             yield self._saving(self.source.int8)
         else:
             graph = float_graph(job, network) if is_plain else self._graph()
             finer = settings.model_copy(update={"asymmetric_activations": True, "channel_ranges": True})
             for each in [settings] if settings == finer else [settings, finer]:
-                yield self._saving(job.gate.finished(quantize_graph(job, network, graph, each), network))
+                yield self._saving(to_openvino(job.problem, network, quantize_graph(job, network, graph, each)))
 
-    def load(self, folder: Path) -> Run:
-        return CompiledModel(read_model(folder / self.file)).outputs
+    def load(self, folder: Path) -> Runs:
+        return runs_of(read_model(folder / self.file))
 
     def _graph(self) -> ov.Model:
         """Any batch fits it, so that it can be calibrated one image at a time."""
@@ -111,6 +127,8 @@ class OpenVino(Format):
     def _saving(self, graph: ov.Model) -> Save:
         if graph.input(0).partial_shape != ov.PartialShape(self.shape):
             graph.reshape(self.shape)
+        if self.options.embed_preprocessing:
+            graph = ir_taking_photos(graph, self.source.network.preprocessing)
 
         def save(folder: Path, description: Description) -> None:
             description.write(graph, self.job.problem.model_info(description))
@@ -132,12 +150,17 @@ class Onnx(Format):
         for changes in ({}, {"overflow_fix": "enable"}, {"overflow_fix": "enable", "range_estimator": "minmax"}):
             yield self._saving(quantize_onnx(model, network, calibration, settings.model_copy(update=changes)))
 
-    def load(self, folder: Path) -> Run:
-        return OnnxModel((folder / self.file).read_bytes()).outputs
+    def load(self, folder: Path) -> Runs:
+        return runs_of((folder / self.file).read_bytes())
 
     def _saving(self, model: onnx.ModelProto) -> Save:
+        if self.options.embed_preprocessing:
+            model = onnx_taking_photos(model, self.source.network.preprocessing)
+
         def save(folder: Path, description: Description) -> None:
-            onnx.helper.set_model_props(model, {"otx_opt": description.to_json()})
+            for_model_api = description.model_info(self.job.problem.model_info(description))
+            properties = {f"model_info {key}": value for key, value in for_model_api.items()}
+            onnx.helper.set_model_props(model, {"otx_opt": description.to_json()} | properties)
             onnx.save(model, folder / self.file)
 
         return save
@@ -164,7 +187,7 @@ class TorchScript(Format):
 
         yield save
 
-    def load(self, folder: Path) -> Run:
+    def load(self, folder: Path) -> Runs:
         return _running(torch.jit.load(folder / self.file))
 
 
@@ -177,17 +200,17 @@ class TorchExport(Format):
             node.meta.pop("stack_trace", None)  # with this machine's paths
         yield lambda folder, _: torch.export.save(program, folder / self.file)
 
-    def load(self, folder: Path) -> Run:
+    def load(self, folder: Path) -> Runs:
         return _running(torch.export.load(folder / self.file).module())
 
 
-def _running(module: Any) -> Run:
+def _running(module: Any) -> Runs:
     def run(batch: np.ndarray) -> Outputs:
         with torch.no_grad():
             outputs = module(torch.from_numpy(batch))
         return [each.numpy() for each in (outputs if isinstance(outputs, tuple | list) else [outputs])]
 
-    return run
+    return {"f32": run}
 
 
 FORMATS = {"openvino": OpenVino, "onnx": Onnx, "torchscript": TorchScript, "torch_export": TorchExport}

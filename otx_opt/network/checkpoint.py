@@ -14,7 +14,7 @@ from otx_opt.network.network import Network
 from otx_opt.network.storage import network_state, restored
 from otx_opt.problem import Problem
 
-_MARK, _FORMAT_VERSION = "otx_opt_checkpoint", 1
+_MARK, _FORMAT_VERSION = "otx_opt_checkpoint", 2
 
 
 def checkpoint_of(network: Network, task: str) -> dict[str, Any]:
@@ -40,8 +40,8 @@ def find_checkpoint(file: Path) -> dict[str, Any] | None:
         return None
     if not isinstance(content, dict) or _MARK not in content:
         return None
-    if content[_MARK] != _FORMAT_VERSION:
-        raise InputError(f"{file} has format version {content[_MARK]}, and this release reads {_FORMAT_VERSION}.")
+    if content[_MARK] not in range(1, _FORMAT_VERSION + 1):
+        raise InputError(f"{file} has format version {content[_MARK]}, and this release reads up to {_FORMAT_VERSION}.")
     return content
 
 

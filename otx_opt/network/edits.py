@@ -9,6 +9,7 @@ from torch import nn
 
 from otx_opt.errors import InputError
 from otx_opt.network.positions import resample_positions
+from otx_opt.network.resizing import InnerResize, set_resize
 
 _SIZE_ATTRIBUTES = (
     "in_channels",
@@ -60,6 +61,7 @@ class FusedNorm(nn.Sequential):
 class Edits(BaseModel):
     input_size: tuple[int, int] | None = None
     """What a transformer's position embeddings were resampled to."""
+    resize: InnerResize | None = None
     removed_blocks: list[str] = []
     factored: list[str] = []
     fused_norms: list[str] = []
@@ -89,6 +91,7 @@ class Edits(BaseModel):
 
     def replay(self, module: nn.Module, state: Mapping[str, torch.Tensor]) -> None:
         """Gives a freshly built module the structure that `state` fits."""
+        set_resize(module, self.resize)
         if self.input_size:
             resample_positions(module, self.input_size)
         try:

@@ -12,12 +12,14 @@ import torch
 from torch import nn
 
 from otx_opt.data.loader import View
+from otx_opt.deploy.runtime import CompiledModel
 from otx_opt.entities.labels import LabelSchemaEntity
 from otx_opt.entities.preprocessing import Preprocessing
 from otx_opt.errors import InputError, first_line
 from otx_opt.network.edits import Edits
 from otx_opt.network.export import convert
 from otx_opt.network.positions import resample_positions
+from otx_opt.network.resizing import InnerResize, set_resize
 
 # A dense model has a few exact zeros too.
 _LEAST_SPARSITY = 0.01
@@ -44,11 +46,17 @@ class Network:
     """The exported model; `export` fills it for a module."""
     has_own_preprocessing: bool = True
     """False if `preprocessing` is only a default."""
+    takes_unknown_size: bool = False
+    """Its input size is only a default too, and it may run at others."""
     shorter_side: tuple[int, int] | None = None
     """For a model that takes any aspect ratio: the least and most for that side. The images then set the size."""
+    largest_size: tuple[int, int] | None = None
+    """The height and width that such a model's input must fit into."""
     untrained: list[str] = field(default_factory=list)
     """The modules that start from random values, if those are more than the last layer."""
     notes: list[str] = field(default_factory=list)
+    key_notes: list[str] = field(default_factory=list)
+    """Notes that the job's closing summary repeats."""
     edits: Edits = field(default_factory=Edits)
     methods: list[str] = field(default_factory=list)
     """Names of the `OptimizationMethod`s that made it from the original."""
@@ -68,6 +76,16 @@ class Network:
         if self.module is None:
             raise InputError("This step needs a PyTorch model, and the job's model is an ONNX or IR file.")
         return self.module
+
+    @property
+    def working_size(self) -> tuple[int, int]:
+        """What the first layer reads."""
+        return self.edits.resize.size if self.edits.resize else self.preprocessing.input_size
+
+    @property
+    def crop_share(self) -> float:
+        """How much of the input's height the first layer sees."""
+        return 1 - 2 * self.edits.resize.margins[0] / self.preprocessing.input_size[0] if self.edits.resize else 1
 
     def add_method(self, method: str) -> None:
         self.methods = list(dict.fromkeys([*self.methods, method]))
@@ -106,24 +124,47 @@ class Network:
     def render(self, views: Sequence[View]) -> torch.Tensor:
         return torch.from_numpy(np.stack([view.render(self.preprocessing) for view in views]))
 
-    def output_shape(self) -> tuple[int, ...]:
+    def example_output(self) -> np.ndarray:
         if self.module is None:
-            return tuple(self.export().output(0).shape)
+            return CompiledModel(self.export())(self.example_input().numpy())
         try:
-            return tuple(self.run(self.example_input().numpy()).shape)
+            return self.run(self.example_input().numpy())
         except Exception as error:
             raise InputError(
                 f"The model fails on an input of shape {self.preprocessing.input_shape}: {first_line(error)}. "
                 "Set preprocessing.input_size to the size that it was trained at."
             ) from error
 
+    def output_shape(self) -> tuple[int, ...]:
+        return tuple((self.export().output(0) if self.module is None else self.example_output()).shape)
+
+    def resize_inside(self, size: tuple[int, int], crop_share: float) -> None:
+        """The model still takes its input, and gives outputs of the same shape, but works on a smaller image."""
+        shape = self.output_shape()
+        rows, columns = (round(side * (1 - crop_share) / 2) for side in self.preprocessing.input_size)
+        maps = (shape[2], shape[3]) if len(shape) == 4 else None
+        self._set_resize(InnerResize(size=size, margins=(rows, columns), output_size=maps))
+        self.add_method("INPUT_RESOLUTION")
+        self.adapt_to_input_size()
+
+    def resize_outside(self) -> None:
+        """Leaves any inner resize to the preprocessing, so that the model takes the small input."""
+        if self.edits.resize:
+            crop_pct = round(self.preprocessing.crop_pct * self.crop_share, 4)
+            self.preprocessing = self.preprocessing.changed(input_size=self.working_size, crop_pct=crop_pct)
+            self._set_resize(None)
+
+    def _set_resize(self, resize: InnerResize | None) -> None:
+        self.edits.resize, self.graph = resize, None
+        set_resize(self.torch_module, resize)
+
     def adapt_to_input_size(self) -> bool:
-        """Whether the module had to change to take the size of `preprocessing`. Raises if it cannot."""
+        """Whether the module had to change to take its `working_size`. Raises if it cannot."""
         try:
             self.output_shape()
         except InputError:
-            self.edits.input_size, self.graph = self.preprocessing.input_size, None
-            resample_positions(self.torch_module, self.preprocessing.input_size)
+            self.edits.input_size, self.graph = self.working_size, None
+            resample_positions(self.torch_module, self.working_size)
             self.output_shape()
             return True
         return False

@@ -1,13 +1,19 @@
-"""A network with its task's last steps, in the formats that PyTorch itself exports."""
+"""A network with its task's last steps, in each format."""
 
 import ast
 from collections.abc import Collection
+from functools import partial
 from typing import Any
 
+import numpy as np
 import onnx
+import openvino as ov
+import openvino.opset13 as ops
 import torch
 from torch import Tensor, nn
 
+from otx_opt.deploy.ir import finished
+from otx_opt.deploy.runtime import CompiledModel, Run
 from otx_opt.errors import InputError, first_line, require_extra
 from otx_opt.network.network import Network
 from otx_opt.problem import Problem
@@ -24,6 +30,21 @@ class Shipped(nn.Module):
     def forward(self, image: Tensor) -> Tensor | tuple[Tensor, ...]:
         outputs = self._finish(self.raw(image))
         return outputs[0] if len(outputs) == 1 else outputs
+
+
+def to_openvino(problem: Problem, network: Network, graph: ov.Model | None = None) -> ov.Model:
+    """`graph`, such as a quantized one, stands in for the network's own export."""
+    raw = network.export() if graph is None else graph
+    return finished(raw, partial(problem.finish, network), problem.output_names)
+
+
+def run_without_export(problem: Problem, network: Network) -> Run:
+    """PyTorch gives the raw outputs, and only the task's last steps are exported. That is quicker for few images."""
+    if network.module is None:
+        return CompiledModel(to_openvino(problem, network)).outputs
+    raw = ops.parameter(network.output_shape(), np.float32)
+    last_steps = CompiledModel(ov.Model(problem.finish(network, ops.convert(raw, "f32").output(0)), [raw]))
+    return lambda batch: last_steps.outputs(np.ascontiguousarray(network.run(batch)))
 
 
 def to_program(problem: Problem, network: Network, batch: int = 1, dynamic: Collection[int] = ()) -> Any:

@@ -14,6 +14,8 @@ from otx_opt.errors import InputError, first_line, some_of
 
 State = dict[str, torch.Tensor]
 _MMENGINE_LOG = "mmengine.logging.history_buffer.HistoryBuffer"
+# timm and others keep a moving average beside the weights. It is what they validate, and what timm loads.
+_AVERAGE_KEYS = ("state_dict_ema", "model_ema", "ema_state_dict", "model_ema_state_dict", "ema")
 _NESTING_KEYS = ("state_dict", "model_state_dict", "model", "net", "model_state", "weights")
 
 
@@ -33,7 +35,8 @@ def _stand_ins(path: Path) -> list[Any]:
     return [(_Skipped, name) for name in named] if _MMENGINE_LOG in named else []
 
 
-def read_weights(path: Path) -> State:
+def read_weights(path: Path, notes: list[str] | None = None) -> State:
+    """If the file holds more than one set of weights, `notes` gets a line that says which is taken."""
     if not path.is_file():
         raise InputError(f"The weights file {path} does not exist.")
     content: object
@@ -55,12 +58,27 @@ def read_weights(path: Path) -> State:
         ) from error
     while isinstance(content, Mapping):
         nested = next((key for key in _NESTING_KEYS if isinstance(content.get(key), Mapping)), None)
+        average = next((key for key in _AVERAGE_KEYS if _count_tensors(content.get(key))), None)
+        # mmengine swaps the two as it saves, so its `state_dict` already is the average.
+        if average and not (average == "ema_state_dict" and "meta" in content):
+            is_whole = _count_tensors(content[average]) >= _count_tensors(content.get(nested))
+            nested, fate = (average, "is used") if is_whole else (nested, "lacks some tensors, and is not used")
+            if notes is not None:
+                notes.append(f"The checkpoint's moving average of the weights, '{average}', {fate}.")
         if nested is None:
             if state := {key: value for key, value in content.items() if isinstance(value, torch.Tensor)}:
                 return state
             break
         content = content[nested]
     raise InputError(f"{path} holds no tensors by name, at its top or under {some_of(_NESTING_KEYS)}.")
+
+
+def _count_tensors(content: object) -> int:
+    return (
+        sum(map(_count_tensors, content.values()))
+        if isinstance(content, Mapping)
+        else isinstance(content, torch.Tensor)
+    )
 
 
 def without_prefix(state: State, module: nn.Module, source: object) -> State:

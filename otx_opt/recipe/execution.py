@@ -54,6 +54,7 @@ def run_stages(recipe: Recipe, job: Job) -> bool:
     per_weight = (_PROGRESS[1] - _PROGRESS[0]) / (sum(stage.options.weight for stage in stages) or 1)
     start, complete = float(_PROGRESS[0]), True
     for stage in stages:
+        job.stage = stage.name
         job.control.span = (start, start := start + per_weight * stage.options.weight)
         if stage.scheduled:
             complete = _run_timeline(recipe, scheduled, job)

@@ -197,6 +197,15 @@ class Recipe:
             raise InputError(
                 "The recipe quantizes twice, with other layers or settings. Give one modifier all its layers."
             )
+        timed = [each for stage in self.active_stages if stage.scheduled for each in stage.modifiers]
+        setters = [each for each in timed if each.kind == "learning_rate"]
+        if len(setters) > 1 and not all(isinstance(each, ScheduledModifier) for each in setters):
+            raise InputError(
+                "'learning_rate' sets the rate at every step of the timeline, and would overwrite what the other "
+                "learning rate modifiers set. Keep either it or them."
+            )
+        if sum(stage.type_of(key) == "pruning_search" for stage in self.active_stages for key in stage.keys) > 1:
+            raise InputError("A recipe can have only one pruning_search. Optimize its result again for a second.")
         proposer = None
         for stage in self.active_stages:
             for key, modifier in zip(stage.keys, stage.modifiers, strict=True):

@@ -10,9 +10,10 @@ from otx_opt.entities.report import Report
 def summary(report: Report) -> Group:
     accepted = report.verdict == "accepted"
     verdict = Text.assemble(("Accepted. ", "bold green") if accepted else ("Not met. ", "bold red"), report.reason)
+    key_notes = [Text.assemble(("Note. ", "bold yellow"), note) for note in report.key_notes]
     before, after = report.baseline, report.optimized
     if after is None or report.drop_interval is None:
-        return Group(verdict)
+        return Group(*key_notes, verdict)
 
     table = Table("", "Original", "Optimized" if accepted else "Nearest", "Change")
     for column in table.columns[1:]:
@@ -27,16 +28,19 @@ def summary(report: Report) -> Group:
         table.add_row(name, f"{test.baseline:.2f}", f"{test.optimized:.2f}", f"{test.optimized - test.baseline:+.2f}")
     steps = Text("Steps: " + "; ".join(step.technique for step in report.lineage()) + ".")
     if report.speedup is None:
-        return Group(table, verdict)
+        return Group(table, *key_notes, verdict)
     table.add_row(
         "latency" if report.objective == "latency" else "time per image",
-        f"{before.latency_ms:.2f} ms",
+        f"{before.latency_ms:.2f} ms" + f" in {report.baseline_precision}" * (report.baseline_precision != "FP32"),
         f"{after.latency_ms:.2f} ms",
         f"{report.speedup:.2f}x" + ("" if report.budget_only else " faster"),
     )
+    if report.baseline_precision != "FP32":
+        over_fp32 = f"{report.speedup_over_fp32:.2f}x"
+        table.add_row("  if pinned to FP32", f"{report.fp32_latency_ms:.2f} ms", "", over_fp32, style="dim")
     sizes = (f"{each.size_bytes / 1e6:.1f} MB" for each in (before, after))
     table.add_row("size", *sizes, f"{before.size_bytes / after.size_bytes:.1f}x smaller")
     for export in report.exports:
         kept = f"in {export.runtime}" if export.within_budget else "over budget, left out"
         table.add_row(f"export {export.name}", "", f"{export.score:.2f}", kept)
-    return Group(table, steps, verdict)
+    return Group(table, steps, *key_notes, verdict)

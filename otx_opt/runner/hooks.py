@@ -2,13 +2,10 @@
 
 import logging
 
-import numpy as np
-import openvino as ov
-import openvino.opset13 as ops
-
 from otx_opt.deploy.ir import Description
-from otx_opt.deploy.runtime import CompiledModel
+from otx_opt.network.shipping import run_without_export
 from otx_opt.runner.runner import Hook, Runner
+from otx_opt.search.evaluator import targets_of
 
 logger = logging.getLogger("otx_opt")
 
@@ -24,15 +21,11 @@ def validate(runner: Runner) -> float:
     if runner.step not in scores:
         job, items = runner.job, runner.job.splits.validation
         with runner.paused():
-            # PyTorch gives the raw outputs, which spares an export each time. Only the task's last steps are exported.
-            raw = ops.parameter(job.network.output_shape(), np.float32)
-            ending = job.problem.finish(job.network, ops.convert(raw, "f32").output(0))
-            last_steps = CompiledModel(ov.Model(ending, [raw]))
-            inputs = job.control.track("Validating", job.loader.inputs(items, job.network.preprocessing), len(items))
-            outputs = (last_steps.outputs(np.ascontiguousarray(job.network.run(batch))) for batch in inputs)
-            targets, metric = [item.target for item in items], job.gate.scoring.metric
             description = Description(job.problem.name, job.label_schema, job.network.preprocessing)
-            scores[runner.step] = float(metric.score(job.problem.summarize(outputs, targets, description), targets))
+            run = run_without_export(job.problem, job.network)
+            outputs = job.gate.evaluator.outputs(run, description, items, "Validating")
+            metric = job.gate.scoring.metric
+            scores[runner.step] = float(metric.score(outputs, targets_of(items)))
         logger.info("Epoch %.4g, step %d: %s %.2f", runner.now, runner.step, metric.name, scores[runner.step])
     return scores[runner.step]
 

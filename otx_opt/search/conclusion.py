@@ -1,25 +1,32 @@
-"""Ends a job: times the finalists again, chooses, scores the test split and writes the report."""
+"""Ends a job: times the candidates again, chooses, scores the test split and writes the report."""
 
 import math
 import zlib
 from collections.abc import Collection
 
 from otx_opt.deploy.ir import model_files
-from otx_opt.deploy.runtime import describe_machine
+from otx_opt.deploy.runtime import float_type
 from otx_opt.entities.report import Candidate, DataSummary, HeldOutScore, Inspection, Report, figures_of
-from otx_opt.search.gate import BASELINE, CHANGED_IMAGES
+from otx_opt.errors import some_of
+from otx_opt.search.final_timing import time_again
+from otx_opt.search.gate import CHANGED_IMAGES
 from otx_opt.search.job import Job
+from otx_opt.search.machine import describe_machine
+from otx_opt.search.model_store import BASELINE
 from otx_opt.search.standings import Goal
 
-_FINALISTS = 3
 _FINAL_TIMING_SECONDS = 2.5
+_MODELS_IN_THAT_TIME = 3
 _CONVERTING_SECONDS = 10
+# With fewer, one changed answer moves a class's score by more than 5 points.
+_FEWEST_TO_PROTECT = 20
+_NOTABLY_SMALLER = 1.1
 
 
 def seconds_to_conclude(job: Job) -> float:
     baseline = job.gate.baseline
-    per_image = baseline.latency_ms / 1000
-    timing = max(_timing_seconds(job), 25 * per_image)
+    per_image = baseline.fp32_latency_ms / 1000
+    timing = max(_timing_seconds(job), 30 * per_image)
     compiling_and_writing = timing + 1 + baseline.size_bytes / 25e6
     images = len(job.splits.test) + CHANGED_IMAGES
     exporting = len(job.options.job.exports) * (_CONVERTING_SECONDS + 3 * job.gate.baseline_seconds)
@@ -30,15 +37,17 @@ def conclude(job: Job, preset: str, *, out_of_time: bool, scored_test_sets: Coll
     standings, goal = job.gate.standings, job.gate.standings.goal
     timing_seconds = _timing_seconds(job)
     job.control.time_limit = math.inf
-    chosen = _choose(job, timing_seconds)
+    time_again(job.gate, timing_seconds)
+    chosen = standings.best()
     shown = chosen or standings.nearest()
     test = _score_test_split(job, chosen, scored_test_sets) if chosen and job.splits.test else None
     failed_test = test is not None and test.drop_interval[0] > goal.budget
     accepted = chosen if not failed_test else None
     front = {candidate.name for candidate in standings.front()}
+    kept = front | {each.name for each in (shown, None if accepted else standings.smallest()) if each}
     for candidate in standings:
         candidate.on_front = candidate.name in front
-        candidate.kept = candidate is not accepted and (candidate.on_front or candidate is shown)
+        candidate.kept = candidate is not accepted and candidate.name in kept
 
     if out_of_time:
         job.control.note("The time limit ended the search.")
@@ -54,7 +63,7 @@ def conclude(job: Job, preset: str, *, out_of_time: bool, scored_test_sets: Coll
     elif standings.is_cut_short:
         reason = "The time limit cut the recipe short of its target. Allow more time, or shorten the recipe."
     else:
-        reason = _miss_reason(shown, goal)
+        reason = _miss_reason(job, shown) + _smaller_file_advice(job)
 
     inspection = Inspection()
     if shown:
@@ -73,28 +82,51 @@ def conclude(job: Job, preset: str, *, out_of_time: bool, scored_test_sets: Coll
         latency_target_ms=goal.latency_target_ms,
         preset=preset,
         **figures_of(shown),
-        baseline=job.gate.baseline,
+        baseline=job.gate.baseline.figures,
+        baseline_precision=float_type(job.gate.baseline.precision),
+        fp32_latency_ms=job.gate.baseline.fp32_latency_ms,
         test=test,
         candidates=list(standings),
         inspection=inspection,
         data=DataSummary(
             train=len(job.splits.train),
             validation=len(job.splits.validation),
+            independent_validation=len(job.splits.independent),
             test=len(job.splits.test),
             duplicates_left_out=job.splits.duplicates_left_out,
             validation_set_aside=job.splits.validation_set_aside,
-            classes_without_images=classes_without_images(job),
+            classes_without_images=list(_images_by_class(job).values()).count(0),
         ),
         notes=job.control.notes,
+        key_notes=job.control.key_notes,
         seconds=job.control.elapsed,
         environment=describe_machine(),
     )
 
 
-def classes_without_images(job: Job) -> int:
-    targets = [item.target for item in job.splits.validation]
-    scored = job.gate.scoring.metric.class_scores(job.gate.baseline_outputs, targets)
-    return sum(index not in scored and not label.is_placeholder for index, label in enumerate(job.label_schema.labels))
+def note_unprotected_classes(job: Job) -> None:
+    counts, names = _images_by_class(job), job.label_schema.names
+    # A model with far more classes than the data has would bury the rare ones among those without any image.
+    if absent := [names[index] for index, count in counts.items() if not count]:
+        job.control.note(
+            f"{len(absent)} of the model's {len(names)} classes have no validation images, so the budget does not "
+            f"protect them: {some_of(absent)}.",
+            key=True,
+        )
+    rare = sorted((count, names[index]) for index, count in counts.items() if 0 < count < _FEWEST_TO_PROTECT)
+    if rare:
+        job.control.note(
+            f"{len(rare)} of the model's {len(names)} classes have fewer than {_FEWEST_TO_PROTECT} validation images, "
+            f"and may each lose far more than the budget: {some_of(f'{name} ({count})' for count, name in rare)}.",
+            key=True,
+        )
+
+
+def _images_by_class(job: Job) -> dict[int, int]:
+    """Independent validation images. Empty if the metric has no scores by class."""
+    scored = job.gate.baseline.validation.independent_images_by_class()
+    real = [index for index, label in enumerate(job.label_schema.labels) if scored and not label.is_placeholder]
+    return dict.fromkeys(real, 0) | scored
 
 
 def accepted_reason(chosen: Candidate, goal: Goal) -> str:
@@ -103,7 +135,7 @@ def accepted_reason(chosen: Candidate, goal: Goal) -> str:
         return f"This is a simulation, and makes no claim about speed. It {change} points on validation images."
     speed = (
         f"runs at {chosen.speedup:.2f}x the original's speed"
-        if goal.budget_only
+        if goal.budget_only or not goal.fast_enough(chosen)
         else f"is {chosen.speedup:.2f}x faster"
     )
     reason = f"The model {speed} and {change} points on validation images"
@@ -111,9 +143,9 @@ def accepted_reason(chosen: Candidate, goal: Goal) -> str:
         return f"{reason}. It is the most accurate one that meets {goal.latency_target_ms:g} ms."
     reason += f", within the budget of {goal.budget:g}."
     if chosen.drop_interval[1] > goal.budget:
-        reason += " There are too few of them to confirm that by labels alone"
-        reason += f" (the drop may reach {chosen.drop_interval[1]:.2f})"
-        reason += "." if goal.budget_only else f"; its distance from the original suggests {chosen.expected_drop:.2f}."
+        reason += f" With this few validation images, labels alone allow a drop of up to {chosen.drop_interval[1]:.2f}."
+        if not goal.budget_only:
+            reason += f" From how little its outputs changed, the drop to expect is {chosen.expected_drop:.2f}."
     return reason
 
 
@@ -130,45 +162,40 @@ def _sparsity_note(job: Job, shown: Candidate) -> str:
 
 
 def _timing_seconds(job: Job) -> float:
-    return min(_FINAL_TIMING_SECONDS, 0.03 * job.control.time_limit)
-
-
-def _choose(job: Job, seconds: float) -> Candidate | None:
-    """The best of many short timings is a lucky one, so finalists are timed afresh and together."""
-    gate, standings = job.gate, job.gate.standings
-    retimed: set[str] = set()
-    while (leaders := standings.qualifying()[:_FINALISTS]) and leaders[0].name not in retimed:
-        job.control.step("Timing the finalists")
-        baseline, *timings = gate.time([gate.runnable(each.name) for each in leaders], seconds)
-        gate.baseline.latency_ms = baseline.latency_ms
-        for candidate, timing in zip(leaders, timings, strict=True):
-            candidate.speedup, candidate.speedup_interval = timing.speedup, timing.speedup_interval
-            retimed.add(candidate.name)
-        for candidate in standings:
-            candidate.latency_ms = baseline.latency_ms / candidate.speedup
-    return leaders[0] if leaders else None
+    crowding = max(len(job.gate.standings.structures()) / _MODELS_IN_THAT_TIME, 1)
+    return min(_FINAL_TIMING_SECONDS * crowding, 0.03 * job.control.time_limit)
 
 
 def _score_test_split(job: Job, chosen: Candidate, scored_test_sets: Collection[str]) -> HeldOutScore:
-    before, after, drop, interval = job.gate.compare_on(chosen.name, job.splits.test)
+    before, (after, drop, interval) = job.gate.compare_on_test(chosen.name)
     repeat = job.splits.test_fingerprint in scored_test_sets
     return HeldOutScore(baseline=before, optimized=after, drop=drop, drop_interval=interval, repeat=repeat)
 
 
-def _miss_reason(nearest: Candidate | None, goal: Goal) -> str:
+def _miss_reason(job: Job, nearest: Candidate | None) -> str:
+    goal, baseline = job.gate.standings.goal, job.gate.baseline
     if nearest is None:
         return "No candidate was finished. Allow more time."
     if goal.budget_only and goal.fast_enough(nearest):
         misses = goal.further_misses(nearest)
-        return f"The recipe's model loses {nearest.drop:.2f} points, and the budget is {goal.budget:g}.{misses}"
+        return f"The recipe's model loses {nearest.worst_drop:.2f} points, and the budget is {goal.budget:g}.{misses}"
     if goal.fast_enough(nearest):
         return (
             f"No faster model keeps the budget of {goal.budget:g} points. The nearest, {nearest.name}, is "
-            f"{nearest.speedup:.2f}x faster with a drop of {nearest.drop:.2f} measured and "
+            f"{nearest.speedup:.2f}x faster with a drop of {nearest.worst_drop:.2f} measured and "
             f"{nearest.expected_drop:.2f} expected on unseen images.{goal.further_misses(nearest)}"
         )
-    wanted = f"meets {goal.latency_target_ms:g} ms" if goal.latency_target_ms else "is measurably faster"
+    speed = f"{nearest.name}, takes {nearest.latency_ms:.2f} ms ({nearest.speedup:.2f}x the original's speed)."
+    if goal.latency_target_ms:
+        return f"No candidate meets {goal.latency_target_ms:g} ms on this CPU. The nearest, {speed}"
     return (
-        f"No candidate {wanted} on this CPU. The fastest, {nearest.name}, takes {nearest.latency_ms:.2f} ms "
-        f"({nearest.speedup:.2f}x the original's speed)."
+        f"The original is already as fast on this CPU: it takes {baseline.latency_ms:.2f} ms in "
+        f"{float_type(baseline.precision)}. The nearest candidate, {speed}"
     )
+
+
+def _smaller_file_advice(job: Job) -> str:
+    smallest = job.gate.standings.smallest()
+    if not smallest or (ratio := job.gate.baseline.size_bytes / smallest.size_bytes) < _NOTABLY_SMALLER:
+        return ""
+    return f" For a file that is {ratio:.1f}x smaller and keeps the budget, run `otx-opt pick` with {smallest.name}."

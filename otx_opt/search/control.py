@@ -30,9 +30,12 @@ class Control:
         self.time_limit = time_limit or math.inf
         self.reserve = 0.0
         """Seconds kept back for concluding the job."""
+        self.timing_reserve = 0.0
+        """And for timing its candidates again, which grows with their number."""
         self.span = (0.0, 100.0)
         """The stretch of overall progress that the current stage fills."""
         self.notes: list[str] = []
+        self.key_notes: list[str] = []
 
     @property
     def elapsed(self) -> float:
@@ -44,7 +47,7 @@ class Control:
 
     @property
     def remaining(self) -> float:
-        return self.time_limit - self.reserve - self.elapsed
+        return self.time_limit - self.reserve - self.timing_reserve - self.elapsed
 
     def check(self, needed: float = 0) -> None:
         """Raises if the job is cancelled, or has less than `needed` seconds left."""
@@ -71,8 +74,9 @@ class Control:
         start, end = self.span
         self.progress(round(start + (end - start) * min(fraction, 1), 1))
 
-    def note(self, text: str) -> None:
-        """Something that the user should know, said now and again in the report."""
+    def note(self, text: str, *, key: bool = False) -> None:
+        """Something that the user should know, said now and again in the report. A `key` note is in the summary too."""
         if text not in self.notes:
             self.notes.append(text)
+            self.key_notes += [text] * key
             logger.warning(text)

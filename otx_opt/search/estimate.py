@@ -15,10 +15,19 @@ Z_95 = 1.96
 # For small changes to a calibrated classifier, drop and distance are equal.
 _PRIOR_SLOPE = 1.0
 _PRIOR_VOTES = 0.25
+# The slope is learned from changed answers, and a small validation set has none. The prior counts as this many.
+_PRIOR_IMAGES = 3
+# Standard errors of the distance to add. Taking the fastest of many favours those whose distance came out low.
+_MARGIN, _MARGIN_IN_A_SEARCH = 1, 2
 
 
-def expected_drop(distance: float, candidates: Sequence[Candidate]) -> float:
-    """The slope drifts with scale, so candidates count by how close they are to `distance`."""
+def expected_drop(
+    distance: float, candidates: Sequence[Candidate], images: float, own_error: float = 0, *, searched: bool = True
+) -> float:
+    """The slope drifts with scale, so candidates count by how close they are to `distance`.
+
+    `images` counts the independent validation images. `own_error` is the standard error of a measured `distance`.
+    """
     known = [candidate for candidate in candidates if candidate.distance > 0]
     if not known or distance <= 0:
         return _PRIOR_SLOPE * distance
@@ -27,6 +36,7 @@ def expected_drop(distance: float, candidates: Sequence[Candidate]) -> float:
 
     votes = np.array([candidate.implied_drop for candidate in known]) / distances
     label_free = (closeness @ votes + _PRIOR_VOTES * _PRIOR_SLOPE) / (closeness.sum() + _PRIOR_VOTES)
+    label_free += max(_PRIOR_SLOPE - label_free, 0) / (1 + (distance / 100 * images / _PRIOR_IMAGES) ** 2)
 
     # Labels then correct that slope as far as their precision allows. All candidates are scored on the
     # same images, so their errors are taken not to cancel.
@@ -38,6 +48,7 @@ def expected_drop(distance: float, candidates: Sequence[Candidate]) -> float:
     trust = prior_variance / (prior_variance + measured_variance)
     slope = max(label_free + trust * (measured - label_free), label_free * np.exp(-2 * doubt))
 
-    # Distance has a sampling error too, and choosing the fastest favours those whose distance came out low.
-    margin = closeness @ [candidate.distance_error for candidate in known] / (closeness @ distances)
-    return float(slope * distance * (1 + margin))
+    relative_error = closeness @ [candidate.distance_error for candidate in known] / (closeness @ distances)
+    return float(
+        slope * (distance + (_MARGIN_IN_A_SEARCH if searched else _MARGIN) * max(relative_error * distance, own_error))
+    )

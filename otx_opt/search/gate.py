@@ -10,32 +10,33 @@ from typing import Any
 
 import numpy as np
 import openvino as ov
-import torch
 
-from otx_opt.data.loader import ImageLoader
-from otx_opt.deploy.ir import CORE, IR_FILES, ONNX_FILE, Description, finished, read_model, save_model, unfinished
-from otx_opt.deploy.runtime import CompiledModel, Runnable, load_runnable
-from otx_opt.deploy.timing import Timing, time_interleaved
+from otx_opt.data.splits import Splits
+from otx_opt.deploy import timing
+from otx_opt.deploy.ir import CORE, Description
+from otx_opt.deploy.runtime import CompiledModel, Deployment, Runnable, precisions_for, runs_of
+from otx_opt.deploy.timing import Timing
 from otx_opt.entities.dataset import DatasetItemEntity
 from otx_opt.entities.hyperparameters import Hyperparameters
 from otx_opt.entities.labels import LabelSchemaEntity
 from otx_opt.entities.preprocessing import Preprocessing
-from otx_opt.entities.report import Candidate, ChangedImage, Figures, Inspection, Interval, StandingsSoFar
+from otx_opt.entities.report import Candidate, ChangedImage, InferencePrecision, Inspection, StandingsSoFar
 from otx_opt.files import atomic_path
 from otx_opt.metric import Deviation
 from otx_opt.network.network import Network
-from otx_opt.network.shipping import to_onnx
-from otx_opt.network.storage import network_state
-from otx_opt.problem import Outputs, Problem
-from otx_opt.search.control import Control
-from otx_opt.search.scoring import Scoring
+from otx_opt.network.shipping import to_onnx, to_openvino
+from otx_opt.problem import Problem
+from otx_opt.search.baseline import Baseline, check_baseline
+from otx_opt.search.evaluator import Evaluator, targets_of
+from otx_opt.search.model_store import BASELINE, ModelStore
+from otx_opt.search.scoring import Drop, Reference, Scoring
 from otx_opt.search.standings import Goal, Standings
 from otx_opt.search.workspace import Workspace
 
 logger = logging.getLogger("otx_opt")
-BASELINE = "baseline"
-_TIMING_SECONDS = 1.0
 CHANGED_IMAGES = 6
+_TIMING_SECONDS = 1.0
+_TIMED_IMAGES = 8
 
 
 @dataclass
@@ -52,42 +53,44 @@ class Proposal:
 
 
 class Gate:
+    """Saves each proposed model, scores and times the saved file, and enters it in the `standings`.
+
+    On a CPU with 16-bit floats, a model must keep the budget both with the FP32 hint and without it.
+    """
+
     def __init__(
         self,
         problem: Problem,
         label_schema: LabelSchemaEntity,
-        validation: Sequence[DatasetItemEntity],
+        splits: Splits,
         options: Hyperparameters,
-        loader: ImageLoader,
+        evaluator: Evaluator,
         workspace: Workspace,
-        control: Control,
         *,
         budget_only: bool,
     ) -> None:
         self._problem = problem
         self._label_schema = label_schema
-        self._validation = validation
-        self._targets = [item.target for item in validation]
-        self._loader = loader
+        self._splits, self._targets = splits, targets_of(splits.validation)
+        self.evaluator, self._control = evaluator, evaluator.control
         self._workspace = workspace
-        self._control = control
+        self._samples: dict[str, list[np.ndarray]] = {}
         self.scoring = Scoring(problem, label_schema, options.job)
         self.runtime, job = options.job.runtime, options.job
+        self.store = ModelStore(workspace, problem, self.runtime)
         goal = Goal(options.budget, job.objective, job.latency_target_ms, job.budgets, budget_only)
         stored = workspace.folder.glob("candidates/[!.]*/candidate.json")
-        self.standings = Standings(goal, [Candidate.model_validate_json(path.read_bytes()) for path in stored])
+        candidates = [Candidate.model_validate_json(path.read_bytes()) for path in stored]
+        self.standings = Standings(goal, candidates, len(splits.independent))
         self.judging_seconds: float = workspace.read("judging-seconds") or 0
         """How long the last candidate took to score and time."""
 
         self.baseline_seconds: float = workspace.read("baseline-seconds") or 0
         self.has_baseline = False
 
-    def finished(self, graph: ov.Model, network: Network) -> ov.Model:
-        return finished(graph, partial(self._problem.finish, network), self._problem.output_names)
-
     def set_original(self, network: Network, *, check: bool = True) -> None:
         onnx = None if self.runtime == "openvino" else to_onnx(self._problem, network).SerializeToString()
-        self.set_baseline(self.finished(network.export(), network), network.preprocessing, onnx, check=check)
+        self.set_baseline(to_openvino(self._problem, network), network.preprocessing, onnx, check=check)
 
     def set_baseline(
         self, graph: ov.Model, preprocessing: Preprocessing, onnx: bytes | None = None, *, check: bool = True
@@ -97,19 +100,28 @@ class Gate:
         if not folder.exists():
             started = time.monotonic()
             with atomic_path(folder) as staging:
-                outputs, _ = self._ship(graph, onnx, preprocessing, staging, "Scoring the original")
+                description = Description(self._problem.name, self._label_schema, preprocessing)
+                self.store.save(graph, onnx, description, staging)
+                run = Deployment(self.store.runnable_in(staging)).load().outputs
+                outputs = self.evaluator.outputs(run, description, self._splits.validation, "Scoring the original")
+                if settings := self._problem.tune(outputs, self._targets):
+                    self.store.save(graph, onnx, replace(description, settings=settings), staging)
                 np.save(staging / "outputs.npy", outputs)
             self.baseline_seconds = time.monotonic() - started
             self._workspace.write("baseline-seconds", self.baseline_seconds)
-        self.baseline_preprocessing = preprocessing
-        self.baseline_outputs: np.ndarray = np.load(folder / "outputs.npy")
+        outputs, metric = np.load(folder / "outputs.npy"), self.scoring.metric
         if check:
-            self.scoring.metric.check_baseline(self.baseline_outputs, self._targets, self._label_schema.names)
-        self.baseline = Figures(
-            score=self.scoring.metric.score(self.baseline_outputs, self._targets),
-            latency_ms=self._workspace.remember("baseline-latency", lambda: self.time([], 0.5)[0].latency_ms),
-            size_bytes=self._size(folder),
-        )
+            outputs_on = partial(self._outputs_on, BASELINE, "Checking rare classes")
+            check_baseline(self._problem, metric, self._label_schema.names, self._splits, outputs, outputs_on)
+
+        def latencies() -> dict[InferencePrecision, float]:
+            precisions = precisions_for(model := self.store.runnable(BASELINE))
+            timings = self.time([(Deployment(model, each), preprocessing) for each in precisions], 0.5)
+            return {each: found.latency_ms for each, found in zip(precisions, timings, strict=True)}
+
+        validation = Reference(self.scoring, outputs, self._targets, self._splits.independent)
+        size = self.store.size_in(folder)
+        self.baseline = Baseline(preprocessing, validation, size, self._workspace.remember("latencies", latencies))
         self.has_baseline = True
         self._publish()
 
@@ -120,7 +132,7 @@ class Gate:
             started = time.monotonic()
             with atomic_path(self._workspace.candidate_folder(name)) as staging:
                 candidate = self._measure(name, proposal, staging)
-                self._save_weights(proposal.network)
+                self.store.save_weights(proposal.network)
                 (staging / "candidate.json").write_bytes(candidate.model_dump_json().encode())
             self.judging_seconds = time.monotonic() - started
             self._workspace.write("judging-seconds", self.judging_seconds)
@@ -133,52 +145,39 @@ class Gate:
             )
         return self.standings[name]
 
-    def shipped(self, name: str) -> ov.Model:
-        return read_model(self._workspace.candidate_folder(name) / IR_FILES[0])
+    def time(self, models: Sequence[tuple[Deployment, Preprocessing]], seconds: float) -> list[Timing]:
+        """Interleaved, on validation images."""
+        deployments, images = [each for each, _ in models], [self._sample(each) for _, each in models]
+        return timing.timer.compare(deployments, seconds, self.standings.goal.objective, images)
 
-    def graph_of(self, name: str) -> ov.Model:
-        """A candidate as it was proposed, without the task's last steps."""
-        return unfinished(self.shipped(name))
+    def compare_on_test(self, name: str) -> tuple[float, Drop]:
+        """The baseline's score, and a candidate's drop from it."""
+        items = self._splits.test
+        original, outputs = (self._outputs_on(each, "Scoring the test split", items) for each in (BASELINE, name))
+        test = Reference(self.scoring, original, targets_of(items), self._splits.independent_test)
+        return test.score, test.drop(outputs)
 
-    def runnable(self, name: str) -> Runnable:
-        """What the job's runtime runs of a candidate."""
-        return self._runnable_in(self._workspace.candidate_folder(name))
+    def _outputs_on(self, name: str, step: str, items: Sequence[DatasetItemEntity]) -> np.ndarray:
+        description = self.store.description(name)
+        model = Deployment(self.store.runnable(name), description.inference_precision).load()
+        return self.evaluator.outputs(model.outputs, description, items, step)
 
-    def time(self, models: Sequence[Runnable], seconds: float) -> list[Timing]:
-        """Times finished models interleaved with the baseline, whose timing comes first."""
-        return time_interleaved([self.runnable(BASELINE), *models], seconds, self.standings.goal.objective)
-
-    def compare_on(self, name: str, items: Sequence[DatasetItemEntity]) -> tuple[float, float, float, Interval]:
-        """The baseline's score, a candidate's, the drop and its interval, on other images."""
-        original, outputs = (
-            self.outputs_of(
-                load_runnable(self.runnable(each)).outputs,
-                Description.read(self.shipped(each)),
-                "Scoring the test split",
-                items,
-            )
-            for each in (BASELINE, name)
-        )
-        return self.scoring.compare(original, outputs, [item.target for item in items])
-
-    def outputs_of(
-        self,
-        run: Callable[[np.ndarray], Outputs],
-        description: Description,
-        step: str,
-        items: Sequence[DatasetItemEntity] | None = None,
-    ) -> np.ndarray:
-        """What the metrics read, by default for the validation images."""
-        items = self._validation if items is None else items
-        inputs = self._control.track(step, self._loader.inputs(items, description.preprocessing), len(items))
-        return self._problem.summarize(map(run, inputs), [item.target for item in items], description)
+    def _sample(self, preprocessing: Preprocessing) -> list[np.ndarray]:
+        if (key := preprocessing.model_dump_json()) not in self._samples:
+            items = self._splits.validation
+            some = items[:: max(len(items) // _TIMED_IMAGES, 1)][:_TIMED_IMAGES]
+            self._samples[key] = list(self.evaluator.loader.inputs(some, preprocessing))
+        return self._samples[key]
 
     def _publish(self) -> None:
+        self._control.timing_reserve = sum(
+            timing.least_seconds(each.latency_ms, each.size_bytes) for each in self.standings.structures()
+        )
         so_far = StandingsSoFar(
             metric=self.scoring.metric.name,
             higher_is_better=self.scoring.metric.higher_is_better,
             budget=self.standings.goal.budget,
-            baseline=self.baseline,
+            baseline=self.baseline.figures,
             candidates=list(self.standings),
         )
         self._control.update_standings(so_far)
@@ -186,24 +185,27 @@ class Gate:
     def _measure(self, name: str, proposal: Proposal, folder: Path) -> Candidate:
         network, graph, onnx = proposal.network, proposal.graph, None
         if self.runtime == "openvino":
-            graph = self.finished(graph, network)
+            graph = to_openvino(self._problem, network, graph)
         else:
             onnx = graph if isinstance(graph, bytes) else to_onnx(self._problem, network).SerializeToString()
             graph = CORE.read_model(onnx)
-        outputs, settings = self._ship(graph, onnx, network.preprocessing, folder, f"Scoring {name}")
-        compared = (self.baseline_outputs, outputs, self._targets)
-        _, score, drop, interval = self.scoring.compare(*compared)
-        deviation = self.scoring.metric.deviation(*compared)
+        description = Description(self._problem.name, self._label_schema, network.preprocessing)
+        self.store.save(graph, onnx, description, folder)
+        saved = self.store.runnable_in(folder)
+        deployed = self.evaluator.as_deployed(runs_of(saved), description, self._splits.validation, f"Scoring {name}")
 
         self._control.step(f"Timing {name}")
-        saved = self._runnable_in(folder)
-        twin = self.standings[proposal.parent] if proposal.same_structure and proposal.parent else None
-        timing = twin or self.time([saved], _TIMING_SECONDS)[1]
+        precision, speed = self._fastest_way(saved, list(deployed), proposal)
+        outputs = deployed.get(precision, deployed["f32"])
+        figures, deviation = self.baseline.validation.figures(deployed, precision)
+        settings = self._problem.tune(outputs, self._targets)
         inspection = Inspection(
-            classes=self.scoring.classes(*compared),
-            layers=[] if onnx else CompiledModel(saved).layers(),
+            classes=self.baseline.validation.classes(outputs),
+            layers=[] if onnx else CompiledModel(saved, precision).layers(),
             changed=self._changed(deviation),
         )
+        del saved  # it maps the file that is written next
+        self.store.save(graph, onnx, replace(description, settings=settings, inference_precision=precision), folder)
         (folder / "inspection.json").write_bytes(inspection.model_dump_json().encode())
         quantized = b"DequantizeLinear" in onnx if onnx else any(each.precision == "INT8" for each in inspection.layers)
         return Candidate(
@@ -214,59 +216,34 @@ class Gate:
             methods=(["QUANTIZATION"] if quantized else []) + network.applied_methods,
             precision="INT8" if quantized else "FP32",
             input_size=network.preprocessing.input_size,
+            inner_size=network.edits.resize.size if network.edits.resize else None,
             weights=network.revision,
             details=proposal.details,
             sparsity=network.sparsity(),
-            score=score,
-            drop=drop,
-            drop_interval=interval,
-            further_drops=self.scoring.further_drops(*compared),
+            **figures,
             settings=settings,
-            distance=deviation.distance,
-            doubt=deviation.doubt,
-            distance_error=deviation.distance_error,
-            implied_drop=deviation.distance if deviation.implied_drop is None else deviation.implied_drop,
-            latency_ms=self.baseline.latency_ms / timing.speedup,
-            speedup=timing.speedup,
-            speedup_interval=timing.speedup_interval,
-            size_bytes=self._size(folder),
+            latency_ms=self.baseline.latency_ms / speed.speedup,
+            speedup=speed.speedup,
+            speedup_interval=speed.speedup_interval,
+            size_bytes=self.store.size_in(folder),
             seconds=self._control.elapsed,
         )
 
+    def _fastest_way(
+        self, model: Runnable, precisions: Sequence[InferencePrecision], proposal: Proposal
+    ) -> tuple[InferencePrecision, Timing]:
+        if proposal.same_structure and proposal.parent:
+            twin = self.standings[proposal.parent]
+            return twin.inference_precision, Timing(twin.latency_ms, twin.speedup, twin.speedup_interval)
+        original = Deployment(self.store.runnable(BASELINE), self.baseline.precision), self.baseline.preprocessing
+        ways = [(Deployment(model, each), proposal.network.preprocessing) for each in precisions]
+        _, *timings = self.time([original, *ways], _TIMING_SECONDS)
+        return max(zip(precisions, timings, strict=True), key=lambda way: way[1].speedup)
+
     def _changed(self, deviation: Deviation) -> list[ChangedImage]:
-        def name(index: int) -> str:
-            media = self._validation[index].media
-            return f"{media.parent.name}/{media.name}" if isinstance(media, Path) else f"image {index}"
+        def changed(place: int) -> ChangedImage:
+            media = self._splits.validation[index := self._splits.independent[place]].media
+            name = f"{media.parent.name}/{media.name}" if isinstance(media, Path) else f"image {index}"
+            return ChangedImage(index=index, name=name, distance=deviation.by_image[place])
 
-        most = np.argsort(-deviation.by_image)[:CHANGED_IMAGES].tolist()
-        return [ChangedImage(index=index, name=name(index), distance=deviation.by_image[index]) for index in most]
-
-    def _ship(
-        self, graph: ov.Model, onnx: bytes | None, preprocessing: Preprocessing, folder: Path, step: str
-    ) -> tuple[np.ndarray, dict[str, float]]:
-        """Saves a graph with all that deploying it takes. Returns the saved file's outputs, and its settings."""
-
-        def save(description: Description) -> None:
-            description.write(graph, self._problem.model_info(description))
-            save_model(graph, folder)
-
-        description = Description(self._problem.name, self._label_schema, preprocessing)
-        save(description)
-        if onnx:
-            (folder / ONNX_FILE).write_bytes(onnx)
-        outputs = self.outputs_of(load_runnable(self._runnable_in(folder)).outputs, description, step)
-        if settings := self._problem.tune(outputs, self._targets):
-            save(replace(description, settings=settings))
-        return outputs, settings
-
-    def _save_weights(self, network: Network) -> None:
-        file = self._workspace.weights_file(network.revision)
-        if not file.exists():
-            with atomic_path(file) as staging:
-                torch.save(network_state(network), staging)
-
-    def _runnable_in(self, folder: Path) -> Runnable:
-        return read_model(folder / IR_FILES[0]) if self.runtime == "openvino" else (folder / ONNX_FILE).read_bytes()
-
-    def _size(self, folder: Path) -> int:
-        return sum((folder / name).stat().st_size for name in (IR_FILES if self.runtime == "openvino" else [ONNX_FILE]))
+        return list(map(changed, np.argsort(-deviation.by_image)[:CHANGED_IMAGES].tolist()))

@@ -62,6 +62,8 @@ class Job:
     """The recipe, after all that the model had been through before."""
     baseline_epoch: float
     """How far into a timeline the original comes to be. Later than 0 if a new head must learn first."""
+    stage: str = ""
+    """The name of the recipe's stage that is running."""
     evaluations: list[dict[str, float]] = field(default_factory=list)
     """Each round of `train_and_eval`."""
 
@@ -101,7 +103,8 @@ class Job:
     def view(self, index: int, round_: int, smallest_area: float, *, flip: bool) -> View:
         """A training image's crop for one round. The same arguments give the same crop, and so a known answer."""
         smallest_area = max(smallest_area, self.problem.smallest_crop)
-        return View(self.splits.train[index], (self.options.job.seed, round_, index), smallest_area, flip)
+        seed = (self.options.job.seed, round_, index)
+        return View(self.splits.train[index], seed, smallest_area, flip, self.network.preprocessing.bit_depth)
 
     def training_inputs(self, count: int, preprocessing: Preprocessing, step: str) -> Iterator[np.ndarray]:
         """The first `count` training images, unaugmented and one at a time, shown as a step of progress."""

@@ -1,5 +1,6 @@
 """Which candidates qualify, and which of them is best."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
@@ -23,7 +24,7 @@ class Goal:
 
     def within_budget(self, candidate: Candidate) -> bool:
         # The steady estimate chooses. Labels can only veto, so a lucky score promotes nothing.
-        return max(candidate.expected_drop, candidate.drop) <= self.budget and not self.further_misses(candidate)
+        return max(candidate.expected_drop, candidate.worst_drop) <= self.budget and not self.further_misses(candidate)
 
     def further_misses(self, candidate: Candidate) -> str:
         """In words, and empty if it keeps all further budgets."""
@@ -38,7 +39,7 @@ class Goal:
         scaled = (
             drop * self.budget / max(self.further_budgets[name], 0.01) for name, drop in candidate.further_drops.items()
         )
-        return max([candidate.drop, *scaled])
+        return max([candidate.worst_drop, *scaled])
 
     def fast_enough(self, candidate: Candidate) -> bool:
         faster = self.budget_only or (candidate.speedup >= _LEAST_SPEEDUP and candidate.speedup_interval[0] > 1)
@@ -46,8 +47,9 @@ class Goal:
 
 
 class Standings:
-    def __init__(self, goal: Goal, candidates: Iterable[Candidate] = ()) -> None:
-        self.goal = goal
+    def __init__(self, goal: Goal, candidates: Iterable[Candidate] = (), images: float = math.inf) -> None:
+        """`images` counts the independent validation images."""
+        self.goal, self._images = goal, images
         self.is_cut_short = False
         """The time limit ended the recipe before it had reached its target."""
         self._candidates: dict[str, Candidate] = {}
@@ -65,19 +67,39 @@ class Standings:
 
     def add(self, candidate: Candidate) -> None:
         self._candidates[candidate.name] = candidate
-        # A candidate that was within the budget stays so, or more time could give a worse result.
+        # Each new candidate sharpens the estimate for all, and may put one past the budget that had been within it.
         for each in self:
-            if not each.within_budget:
-                # Where nothing is chosen, the measured drop has no bias, and distance would count learning as harm.
-                each.expected_drop = each.drop if self.goal.budget_only else self.expected_drop(each.distance)
-                each.within_budget = self.goal.within_budget(each)
+            # Where nothing is chosen, the measured drop has no bias, and distance would count learning as harm.
+            each.expected_drop = each.drop if self.goal.budget_only else self.expected_drop_of(each)
+            each.within_budget = self.goal.within_budget(each)
 
     def expected_drop(self, distance: float) -> float:
-        return expected_drop(distance, list(self))
+        """For a candidate that the search might make."""
+        return expected_drop(distance, list(self), self._images)
+
+    def expected_drop_of(self, each: Candidate) -> float:
+        return expected_drop(each.distance, list(self), self._images, each.distance_error, searched=each.is_from_search)
+
+    def within_budget(self) -> list[Candidate]:
+        return [each for each in self if each.within_budget]
+
+    def structure_of(self, candidate: Candidate) -> Candidate:
+        """The first ancestor that differs from it only in its weights or crop, and so is as fast."""
+        parent = self._candidates.get(candidate.parent or "")
+        return self.structure_of(parent) if candidate.same_structure and parent else candidate
+
+    def structures(self) -> list[Candidate]:
+        """One candidate for each structure, fastest first."""
+        return sorted((each for each in self if self.structure_of(each) is each), key=lambda each: -each.speedup)
+
+    def lineage(self, candidate: Candidate) -> list[Candidate]:
+        """The steps from the original to it, in order."""
+        parent = self._candidates.get(candidate.parent or "")
+        return [*(self.lineage(parent) if parent else []), candidate]
 
     def qualifying(self) -> list[Candidate]:
         """Best first: the fastest or, under a latency target, the most accurate."""
-        found = [each for each in self if each.within_budget and self.goal.fast_enough(each)]
+        found = [each for each in self.within_budget() if self.goal.fast_enough(each)]
         if self.is_cut_short or self.goal.budget_only:
             return [each for each in found if each.name == RESULT]
         # Between two that differ only in their weights or crop, a timing could only choose by chance.
@@ -95,9 +117,15 @@ class Standings:
     def best(self) -> Candidate | None:
         return next(iter(self.qualifying()), None)
 
+    def smallest(self) -> Candidate | None:
+        """The smallest file within the budget."""
+        return min(self.within_budget(), key=lambda each: each.size_bytes, default=None)
+
     def needs_accuracy(self) -> bool:
-        """Whether winning accuracy back would turn a fast candidate into the first qualifying one."""
-        return not self.qualifying() and any(self.goal.fast_enough(each) for each in self)
+        """Whether winning accuracy back would give the first qualifying candidate, or a smaller file to pick."""
+        if self.qualifying() or not self._candidates:
+            return False
+        return not self.within_budget() or any(self.goal.fast_enough(each) for each in self)
 
     def has_little_room(self) -> bool:
         return min((each.expected_drop for each in self), default=0) > self.goal.budget / 3
@@ -115,4 +143,4 @@ class Standings:
         fast = [each for each in self if self.goal.fast_enough(each)]
         if fast:
             return min(fast, key=lambda each: max(self.goal.binding_drop(each), each.expected_drop))
-        return max(self, key=lambda each: each.speedup, default=None)
+        return max(self.within_budget() or self, key=lambda each: each.speedup, default=None)

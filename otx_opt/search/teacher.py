@@ -10,7 +10,8 @@ import openvino as ov
 from otx_opt.data.loader import View
 from otx_opt.deploy.ir import Description, unfinished
 from otx_opt.deploy.runtime import CompiledModel
-from otx_opt.search.gate import BASELINE, Gate
+from otx_opt.search.gate import Gate
+from otx_opt.search.model_store import BASELINE
 
 _CACHE_BYTES = 200 * 2**20
 # A candidate this close to the original, as a share of the budget, teaches as well and answers sooner.
@@ -41,7 +42,7 @@ class Teacher:
     def _model(self) -> CompiledModel:
         if self._given is not None:
             return CompiledModel(unfinished(self._given))
-        standings, original = self._gate.standings, self._gate.graph_of(BASELINE)
+        standings, original = self._gate.standings, self._gate.store.unfinished(BASELINE)
         close = [
             each
             for each in standings
@@ -50,7 +51,7 @@ class Teacher:
             and each.weights == "start"
             and each.distance <= _STAND_IN_DISTANCE * min(standings.goal.budget, 3)
         ]
-        graph = self._gate.graph_of(max(close, key=lambda each: each.speedup).name) if close else original
+        graph = self._gate.store.unfinished(max(close, key=lambda each: each.speedup).name) if close else original
         weighted = [node for node in original.get_ordered_ops() if node.get_type_name() in ("MatMul", "Convolution")]
         source = weighted[-1].input_value(0)
         features = [
@@ -64,7 +65,7 @@ class Teacher:
         key = (view.seed, view.smallest_area, view.flip)
         if key in self._known:
             return self._known[key]
-        image = view.render(self._given_preprocessing or self._gate.baseline_preprocessing)[None]
+        image = view.render(self._given_preprocessing or self._gate.baseline.preprocessing)[None]
         outputs, *features = self._model.request.infer([image], share_inputs=True).to_tuple()
         answer = Answers(outputs, features[0].reshape(1, -1) if features else np.zeros((1, 0), np.float32))
         # A ready tensor may come out of its dataset differently each time.

@@ -1,5 +1,6 @@
 """The folder that holds a job's work so far, from which a stopped job resumes."""
 
+import itertools
 import json
 import shutil
 from collections.abc import Callable
@@ -9,10 +10,10 @@ from typing import Any, TypeVar
 from filelock import FileLock, Timeout
 
 from otx_opt.errors import InputError
-from otx_opt.files import atomic_path
+from otx_opt.files import atomic_path, short_hash
 
 T = TypeVar("T")
-_FORMAT_VERSION = 3
+_FORMAT_VERSION = 4
 
 
 class Workspace:
@@ -58,6 +59,17 @@ class Workspace:
             value = compute()
             self.write(name, value)
         return value
+
+    def unique_name(self, wanted: str, origin: object) -> str:
+        """A candidate is found again by its name, so one that is made in another way gets a number.
+
+        `origin` is plain data that says what it is made from, and how.
+        """
+        origins, key = self.read("origins") or {}, short_hash(origin)
+        names = itertools.chain([wanted], (f"{wanted}-{number}" for number in itertools.count(2)))
+        name = next(name for name in names if origins.setdefault(name, key) == key)
+        self.write("origins", origins)
+        return name
 
     def candidate_folder(self, name: str) -> Path:
         return self.folder / "candidates" / name

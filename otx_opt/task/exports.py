@@ -52,10 +52,7 @@ def export_alone(job: Job, recipe: Recipe, parent: ModelEntity | None, folder: P
     if recipe.active_stages:
         run_stages(recipe, job)
         if (candidate := standings.best() or standings.nearest()) and not recipe.has_own_aim:
-            steps = [candidate]
-            while steps[0].parent:
-                steps.insert(0, standings[steps[0].parent])
-            source = _source_of(job, steps)
+            source = _source_of(job, standings.lineage(candidate))
         else:
             source = Source.of(
                 job, job.network, source.is_quantized, _settings(job, []) if recipe.quantization else source.settings
@@ -70,12 +67,13 @@ def _source_in(job: Job, parent: ModelEntity | None) -> Source:
     if not parent or ModelPrecision.INT8 not in parent.precision:
         return Source.of(job, job.network, False, _settings(job, []))
     graph, settings = entity_model(parent), _settings(job, parent.report.lineage() if parent.is_optimized() else [])
-    fits = ONNX_FILE not in parent.data_keys and Description.read(graph).preprocessing == job.network.preprocessing
-    return Source(job.network, True, graph if fits else None, settings)
+    described = Description.read(graph)
+    fits = ONNX_FILE not in parent.data_keys and described.preprocessing == job.network.preprocessing
+    return Source(job.network, True, graph if fits else None, settings, described.inference_precision)
 
 
 def _source_of(job: Job, lineage: list[Candidate]) -> Source:
-    chosen, graph = lineage[-1], job.gate.shipped(lineage[-1].name)
+    chosen, graph = lineage[-1], job.gate.store.finished(lineage[-1].name)
     network = start = job.start
     if start.module is not None:
         clone = start.cloned(chosen.weights, preprocessing=Description.read(graph).preprocessing)
@@ -83,9 +81,8 @@ def _source_of(job: Job, lineage: list[Candidate]) -> Source:
         network.simulation = job.network.simulation
         apply_simulation(network.torch_module, network.simulation)
     quantized = chosen.precision == "INT8"
-    return Source(
-        network, quantized, graph if quantized and job.gate.runtime == "openvino" else None, _settings(job, lineage)
-    )
+    int8 = graph if quantized and job.gate.runtime == "openvino" else None
+    return Source(network, quantized, int8, _settings(job, lineage), chosen.inference_precision)
 
 
 def _settings(job: Job, lineage: list[Candidate]) -> QuantizationSettings:

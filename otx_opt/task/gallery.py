@@ -2,25 +2,22 @@
 
 from PIL import Image
 
-from otx_opt.data.images import open_picture
 from otx_opt.deploy.deployed import DeployedModel
 from otx_opt.entities.report import Report
 from otx_opt.report.html import Comparison
 from otx_opt.report.pictures import side_by_side
-from otx_opt.search.gate import BASELINE
 from otx_opt.search.job import Job
+from otx_opt.search.model_store import BASELINE
 
 
 def comparisons(job: Job, report: Report) -> list[Comparison]:
     if not report.candidate:
         return []
-    task = type(job.problem)
-    models = [
-        DeployedModel(job.gate.shipped(name), task, job.gate.runnable(name)) for name in (BASELINE, report.candidate)
-    ]
+    task, store = type(job.problem), job.gate.store
+    models = [DeployedModel(store.finished(name), task, store.runnable(name)) for name in (BASELINE, report.candidate)]
     found = []
     for changed in report.inspection.changed:
-        picture = open_picture(job.splits.validation[changed.index].media)
+        picture = models[-1].open(job.splits.validation[changed.index].media)
         if isinstance(picture, Image.Image):
             found.append(Comparison(changed.name, *side_by_side(task, models, picture)))
     return found

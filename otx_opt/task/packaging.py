@@ -1,5 +1,6 @@
 """Turns a finished job into the files of a model entity."""
 
+import hashlib
 import io
 import json
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 import yaml
 
-from otx_opt.deploy.ir import Description, model_files
+from otx_opt.deploy.ir import model_files
 from otx_opt.entities.dataset import DatasetEntity
 from otx_opt.entities.environment import TaskEnvironment
 from otx_opt.entities.hyperparameters import Hyperparameters
@@ -25,15 +26,18 @@ from otx_opt.entities.model import (
     OptimizationMethod,
 )
 from otx_opt.entities.report import Report
+from otx_opt.errors import InputError, first_line
 from otx_opt.files import atomic_path, write_with_parents
 from otx_opt.network.quantizers import QUANTIZERS
 from otx_opt.network.storage import network_state
 from otx_opt.recipe.recipe import Recipe
 from otx_opt.report.html import Comparison, render_html
-from otx_opt.search.gate import BASELINE
 from otx_opt.search.job import Job
+from otx_opt.search.model_store import BASELINE
 from otx_opt.task.gallery import comparisons
 from otx_opt.task.loading import RECIPE_FILE
+
+CHECKSUMS = "checksums.json"
 
 
 @dataclass
@@ -65,6 +69,22 @@ class Result:
         with atomic_path(folder) as staging:
             for key, data in self.files.items():
                 write_with_parents(staging / key, data)
+            hashes = {key: hashlib.sha256(data).hexdigest() for key, data in self.files.items()}
+            write_with_parents(staging / CHECKSUMS, json.dumps(hashes, indent=2).encode())
+
+
+def read_unmet(folder: Path, key: str) -> bytes:
+    """One file that `write_unmet` wrote. Folders with a report of version 1 have no checksums."""
+    try:
+        data = (folder / key).read_bytes()
+        if json.loads((folder / "report.json").read_bytes())["format_version"] == 1:
+            return data
+        expected = json.loads((folder / CHECKSUMS).read_bytes())[key]
+    except (OSError, KeyError, ValueError) as error:
+        raise InputError(f"Cannot read {key} in {folder}, which is damaged: {first_line(error)}.") from error
+    if hashlib.sha256(data).hexdigest() != expected:
+        raise InputError(f"{folder / key} differs from its hash in {CHECKSUMS}: it was changed or damaged.")
+    return data
 
 
 def optimized_result(
@@ -101,7 +121,7 @@ def dense_result(
     result.files |= _ir_files(job, BASELINE, "") | {"training.json": json.dumps(scores, indent=2).encode()}
     result.methods = ["QUANTIZATION"] * hasattr(job.network.module, QUANTIZERS) + job.network.applied_methods
     result.modelinfo = modelinfo(network_state(job.network), result.configuration, job.network.preprocessing.input_size)
-    result.modelinfo |= Description.read(job.gate.shipped(BASELINE)).settings
+    result.modelinfo |= job.gate.store.description(BASELINE).settings
     result.modelinfo["meta"]["nncf_enable_compression"] = False
     return result
 

@@ -2,22 +2,24 @@
 
 import io
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from otx_opt.deploy.ir import model_files
+from otx_opt.deploy.ir import IR_FILES, ONNX_FILE, model_files
 from otx_opt.entities.hyperparameters import Hyperparameters
 from otx_opt.entities.labels import LabelSchemaEntity
 from otx_opt.entities.model import BASELINE_FOLDER, MANIFEST, ModelConfiguration, ModelEntity, ModelOptimizationType
 from otx_opt.entities.report import Inspection, Report, figures_of
 from otx_opt.entities.schema import merged
-from otx_opt.errors import BudgetNotMet, InputError, unknown_name
+from otx_opt.errors import BudgetNotMet, InputError, first_line, unknown_name
 from otx_opt.files import parse_yaml
 from otx_opt.search.conclusion import accepted_reason
 from otx_opt.search.standings import UNFINISHED, Goal
 from otx_opt.task.loading import RECIPE_FILE
-from otx_opt.task.packaging import Result, config_text, modelinfo, report_files, weights_key
+from otx_opt.task.packaging import Result, config_text, modelinfo, read_unmet, report_files, weights_key
 
 
 def pick_candidate(source: ModelEntity | Path, name: str, max_drop: float | None) -> ModelEntity:
@@ -37,25 +39,26 @@ def pick_candidate(source: ModelEntity | Path, name: str, max_drop: float | None
         raise BudgetNotMet(f"{name} cannot be picked.{misses}")
     if not goal.within_budget(chosen):
         raise BudgetNotMet(
-            f"{name} has a drop of {chosen.drop:.2f} measured and {chosen.expected_drop:.2f} expected, past the "
+            f"{name} has a drop of {chosen.worst_drop:.2f} measured and {chosen.expected_drop:.2f} expected, past the "
             f"budget of {goal.budget:g}. To take it all the same, raise the budget with --max-drop."
         )
     if name == UNFINISHED:
         raise BudgetNotMet("The recipe had not reached its target in this candidate.")
-    if not goal.fast_enough(chosen):
-        raise BudgetNotMet(f"{name} is not measurably faster than the original.")
+    if not goal.fast_enough(chosen) and chosen.size_bytes >= report.baseline.size_bytes:
+        raise BudgetNotMet(f"{name} is neither measurably faster than the original nor smaller.")
 
-    own = torch.load(io.BytesIO(read("weights.pth")), weights_only=True) if parent else {}
+    own = _tensors(read, "weights.pth") if parent else {}
     if parent and chosen.weights == report.lineage()[-1].weights:
         state = own["model"]
     else:
-        state = torch.load(io.BytesIO(read(weights_key(chosen.weights))), weights_only=True)
+        state = _tensors(read, weights_key(chosen.weights))
     for each in report.candidates:
         each.within_budget, each.kept = goal.within_budget(each), False
     verdict = {"verdict": "accepted", "reason": accepted_reason(chosen, goal), "budget": goal.budget}
     inspection = Inspection.model_validate_json(read(f"candidates/{name}/inspection.json"))
-    report = report.model_copy(
-        update=verdict
+    report = Report.model_validate(
+        dict(report)
+        | verdict
         | figures_of(chosen)
         | {"inspection": inspection, "test": None, "exports": [], "latency_target_ms": None}
     )
@@ -66,6 +69,10 @@ def pick_candidate(source: ModelEntity | Path, name: str, max_drop: float | None
         key: read(key) for key in ("label_schema.json", RECIPE_FILE, *(BASELINE_FOLDER + key for key in own_files))
     }
     files |= {key: read(f"candidates/{name}/{key}") for key in own_files}
+    run_files = IR_FILES if report.runtime == "openvino" else [ONNX_FILE]
+    for folder, figures in (("", chosen), (BASELINE_FOLDER, report.baseline)):
+        if sum(len(files[folder + key]) for key in run_files) != figures.size_bytes:
+            raise InputError(f"The files of {folder or name} in {source} are not of the size that the report gives.")
     configuration = ModelConfiguration(options, LabelSchemaEntity.from_json(files["label_schema.json"]))
     trains = bool(state) and not config["post_training_only"]
     result = Result(
@@ -83,10 +90,18 @@ def pick_candidate(source: ModelEntity | Path, name: str, max_drop: float | None
     return entity
 
 
+def _tensors(read: Callable[[str], bytes], key: str) -> dict[str, Any]:
+    content = read(key)
+    try:
+        return torch.load(io.BytesIO(content), weights_only=True)
+    except Exception as error:  # which kind depends on where the file is damaged
+        raise InputError(f"{key} is damaged: {first_line(error)}") from error
+
+
 def _open(source: ModelEntity | Path) -> tuple[ModelEntity | None, Callable[[str], bytes]]:
     """A job that missed its budget left files, but no entity."""
     if isinstance(source, Path) and (source / "report.json").exists() and not (source / MANIFEST).exists():
-        return None, lambda key: (source / key).read_bytes()
+        return None, partial(read_unmet, source)
     entity = source if isinstance(source, ModelEntity) else ModelEntity.load(source)
     if not entity.is_optimized():
         raise InputError("This model was trained, not optimized, so it has no candidates.")

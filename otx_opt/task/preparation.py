@@ -5,6 +5,7 @@ import json
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,9 +13,9 @@ import openvino as ov
 import torch
 
 from otx_opt.data.loader import ImageLoader
-from otx_opt.data.splits import Splits, make_splits
+from otx_opt.data.splits import Splits, make_splits, shuffled
 from otx_opt.deploy.ir import IR_FILES, ONNX_FILE, Description, entity_model
-from otx_opt.deploy.runtime import CompiledModel, describe_machine
+from otx_opt.deploy.runtime import CompiledModel
 from otx_opt.entities.dataset import DatasetEntity
 from otx_opt.entities.environment import OptimizationParameters, TaskEnvironment
 from otx_opt.entities.model import BASELINE_FOLDER, ModelEntity
@@ -22,20 +23,26 @@ from otx_opt.errors import InputError, JobFailed
 from otx_opt.exports.exporting import check_export_options
 from otx_opt.network.network import Network
 from otx_opt.network.quantizers import QUANTIZERS
+from otx_opt.network.shipping import to_openvino
 from otx_opt.problem import Problem
 from otx_opt.recipe.composition import continued
 from otx_opt.recipe.execution import check_recipe
 from otx_opt.recipe.recipe import Recipe
-from otx_opt.search.conclusion import classes_without_images, seconds_to_conclude
+from otx_opt.search.conclusion import note_unprotected_classes, seconds_to_conclude
 from otx_opt.search.control import Control
-from otx_opt.search.gate import BASELINE, Gate
+from otx_opt.search.evaluator import Evaluator
+from otx_opt.search.gate import Gate
 from otx_opt.search.job import Job
+from otx_opt.search.machine import describe_machine
+from otx_opt.search.model_store import BASELINE
 from otx_opt.search.teacher import Teacher
 from otx_opt.search.workspace import Workspace
-from otx_opt.task.loading import load_inputs
+from otx_opt.task.loading import apply_preprocessing, load_inputs, settled_preprocessing
 
 _EXPORT_CHECK_IMAGES = 8
+_MOSTLY_INDEPENDENT = 0.9
 _EXPORT_TOLERANCE = 0.01
+_QUANTIZED = {"FakeQuantize", "QuantizeLinear", "DequantizeLinear"}
 
 
 @contextmanager
@@ -72,7 +79,8 @@ def open_job(
             dataset, options.job.seed, lambda hashes, total: control.track("Checking images", hashes, total)
         )
         _say_what_was_found(control, network, dataset, splits)
-        _check_runtime(problem, network, options.job.runtime)
+        _check_model(problem, network, options.job.runtime)
+        control.step("Exporting to OpenVINO")
         control.progress(5)
 
         identity = {
@@ -85,8 +93,9 @@ def open_job(
             "multi_label": dataset.label_schema.multi_label,
             "preprocessing": network.preprocessing.model_dump(),
             "data": splits.fingerprint,
-            "model": _model_hash(network),
-            "cpu": describe_machine()["cpu"],  # INT8 scores and all timings hold for one kind only
+            "model": _model_hash(problem, network),
+            "parent": environment.model and environment.model.id,
+            "machine": describe_machine(),  # INT8 scores and all timings hold for one kind only
         }
         fingerprint = hashlib.sha256(json.dumps(identity).encode()).hexdigest()
         workspace = Workspace(folder, fingerprint, resume=parameters.resume)
@@ -95,8 +104,10 @@ def open_job(
                 control.note("The job went on from work that an earlier run had left.")
                 control.elapsed = max(control.elapsed, workspace.read("elapsed") or 0)
             loader, labels = ImageLoader(), dataset.label_schema
-            parts = (options, loader, workspace, control)
-            gate = Gate(problem, labels, splits.validation, *parts, budget_only=recipe.has_own_aim)
+            evaluator = Evaluator(type(problem), loader, control)
+            sample = shuffled([splits.validation[place] for place in splits.independent]) + splits.train
+            settle = partial(settled_preprocessing, problem, environment, inputs, evaluator, sample)
+            gate = Gate(problem, labels, splits, options, evaluator, workspace, budget_only=recipe.has_own_aim)
             job = Job(
                 problem=problem,
                 options=options,
@@ -119,6 +130,7 @@ def open_job(
             check_recipe(recipe, job)
             for export in options.job.exports:
                 check_export_options(job, export)
+            apply_preprocessing(network, control, *workspace.remember("preprocessing", settle))
             yield job
         except InputError:
             if not workspace.resumed and not workspace.holds_long_work():
@@ -146,11 +158,7 @@ def score_original(job: Job, parent: ModelEntity | None) -> None:
     else:
         job.gate.set_original(job.network)
     job.control.reserve = seconds_to_conclude(job)
-    if unprotected := classes_without_images(job):
-        job.control.note(
-            f"{unprotected} of the model's {len(job.label_schema.labels)} classes have no validation images. "
-            "The budget does not protect them."
-        )
+    note_unprotected_classes(job)
 
 
 def check_export(job: Job) -> None:
@@ -171,7 +179,9 @@ def check_export(job: Job) -> None:
             )
 
 
-def _check_runtime(problem: Problem, network: Network, runtime: str) -> None:
+def _check_model(problem: Problem, network: Network, runtime: str) -> None:
+    if network.module is None and any(node.get_type_name() in _QUANTIZED for node in network.export().get_ops()):
+        raise InputError("The model's file is already quantized. Give the float model that it was made from.")
     if runtime != "openvino" and (network.module is None or "onnx" not in problem.export_formats):
         raise InputError(f"The runtime {runtime} needs a PyTorch model, of a task that exports to ONNX.")
 
@@ -188,10 +198,30 @@ def _teacher(environment: TaskEnvironment, dataset: DatasetEntity) -> ov.Model |
 def _say_what_was_found(control: Control, network: Network, dataset: DatasetEntity, splits: Splits) -> None:
     for note in network.notes + dataset.notes:
         control.note(note)
+    for note in network.key_notes:
+        control.note(note, key=True)
     if not network.preprocessing.known:
         control.note("The images came as ready tensors, so the result takes such tensors and not raw images.")
     if splits.duplicates_left_out:
-        control.note(f"{splits.duplicates_left_out} training images also stand in another split, and were left out.")
+        control.note(
+            f"{splits.duplicates_left_out} training images also stand in another split, or nearly, and were left out."
+        )
+    if splits.validation_left_out:
+        control.note(
+            f"Most training images nearly repeat a validation image. So {splits.validation_left_out} validation "
+            "images were left out, and their scenes serve for training."
+        )
+    if len(splits.independent) < _MOSTLY_INDEPENDENT * len(splits.validation):
+        control.note(
+            f"The {len(splits.validation)} validation images are near-duplicates of {len(splits.independent)}, and "
+            "count as that many.",
+            key=True,
+        )
+    if splits.test_left_out:
+        rest = "and were left out of it" if splits.test else "so there is no test"
+        control.note(
+            f"{splits.test_left_out} images of the test split repeat images of another split, {rest}.", key=True
+        )
     if splits.validation_set_aside:
         control.note(
             f"There is no validation split, so {len(splits.validation)} training images were set aside. "
@@ -199,13 +229,17 @@ def _say_what_was_found(control: Control, network: Network, dataset: DatasetEnti
         )
 
 
-def _model_hash(network: Network) -> str:
-    digest = hashlib.sha256()
-    if network.module is None:
-        for node in network.export().get_ordered_ops():
-            digest.update(node.data.tobytes() if node.get_type_name() == "Constant" else node.get_type_name().encode())
-    else:
-        digest.update(repr([type(layer).__name__ for layer in network.module.modules()]).encode())
-        for tensor in network.module.state_dict().values():
-            digest.update(tensor.contiguous().numpy().tobytes())
+def _model_hash(problem: Problem, network: Network) -> str:
+    """Of what the model computes, as its export shows it, and of the weights that training would start from."""
+    digest, places = hashlib.sha256(), dict[ov.Node, int]()
+    for node in to_openvino(problem, network).get_ordered_ops():
+        places[node] = len(places)
+        inputs = [(places[value.node], value.index) for value in node.input_values()]
+        is_constant = node.get_type_name() == "Constant"
+        settings = (str(node.output(0).element_type), list(node.shape)) if is_constant else node.get_attributes()
+        digest.update(
+            repr((node.get_type_name(), inputs, settings)).encode() + (node.data.tobytes() if is_constant else b"")
+        )
+    for tensor in network.module.state_dict().values() if network.module is not None else ():
+        digest.update(tensor.contiguous().numpy().tobytes())
     return digest.hexdigest()

@@ -140,8 +140,9 @@ def export(
 ) -> ExportRecord:
     """Writes a deployment folder, if the export keeps the budget in its own runtime.
 
-    `export_options` are `format`, `precision`, `batch`, `image_size`, `dynamic_size` and `layout`. An entity
-    brings its job's data, metric and budgets as defaults. A recipe is applied at once, without training.
+    `export_options` are `format`, `precision`, `batch`, `image_size`, `dynamic_size`, `embed_preprocessing` and
+    `layout`. An entity brings its job's data, metric and budgets as defaults. A recipe is applied at once,
+    without training.
     """
     check_new_folder(Path(out))
     inherited: dict[str, Any] = {}

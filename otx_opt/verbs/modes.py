@@ -203,7 +203,7 @@ def _evaluate(
     given: dict[str, Any],
 ) -> RunResult:
     from otx_opt.network.checkpoint import find_checkpoint
-    from otx_opt.task.dense import score_as_it_stands
+    from otx_opt.task.evaluation import score_as_it_stands
 
     config, result = params.runconfig, RunResult()
     files: list[Path | None] = (

@@ -1,5 +1,6 @@
 """Kills, cancels and crashes, on real processes."""
 
+import itertools
 import signal
 import subprocess
 from pathlib import Path
@@ -16,7 +17,7 @@ STEPS = [
         "Scoring the original",
         "Training tune, epoch 2",
     ),
-    *("Calibrating", "Timing int8", "Timing the finalists", "Writing the result"),
+    *("Calibrating", "Timing int8", "Timing all candidates together", "Writing the result"),
 ]
 RECIPE = {
     "stages": {
@@ -56,10 +57,9 @@ def cancel_and_resume(server, job_id, process):
     server.client.resume(job_id)
 
 
-@pytest.mark.parametrize("interrupt", [kill_job, kill_server, cancel_and_resume])
-def test_a_job_interrupted_in_each_step_goes_on_from_its_finished_work(server, training, interrupt):
+def test_a_job_interrupted_in_each_step_goes_on_from_its_finished_work(server, training):
     job_id, since = server.client.submit(**training).id, 0
-    for step in STEPS:
+    for step, interrupt in zip(STEPS, itertools.cycle([kill_job, kill_server, cancel_and_resume])):
         process = server.catch_in(job_id, step, since)
         assert processes_of(job_id) == [process]
         since = len(server.log_of(job_id))

@@ -11,7 +11,6 @@ from pathlib import Path
 
 from PIL import Image
 
-from otx_opt.data.images import open_picture
 from otx_opt.deploy.deployed import DeployedModel
 from otx_opt.entities.model import BASELINE_FOLDER, ModelEntity
 from otx_opt.errors import InputError
@@ -29,9 +28,10 @@ def main() -> None:
         shutil.copyfileobj(sys.stdin.buffer, file)
         file.flush()
         try:
-            picture, task = open_picture(Path(file.name)), TASKS.load(entity.task)
-            assert isinstance(picture, Image.Image)
+            task = TASKS.load(entity.task)
             models = [DeployedModel.of(entity, task, folder) for folder in (BASELINE_FOLDER, "")]
+            picture = models[-1].open(Path(file.name))
+            assert isinstance(picture, Image.Image)
             found = dict(zip(("original", "optimized"), map(asdict, side_by_side(task, models, picture)), strict=True))
         except InputError as error:
             found = {"status": 422, "refusal": str(error).replace(f" {file.name}", "").replace(f" '{file.name}'", "")}  # type: ignore[dict-item]

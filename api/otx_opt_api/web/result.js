@@ -3,7 +3,7 @@
 import { download, upload } from "./api.js";
 import { action, el, errorLine, figures, fill, megabytes, section } from "./dom.js";
 
-const SNIPPET = `# With the downloaded zip unpacked into the folder model/:
+const snippet = (isPinned) => `# With the downloaded zip unpacked into the folder model/:
 import otx_opt
 
 for prediction in otx_opt.predict("model", ["image.jpg"]):
@@ -12,7 +12,7 @@ for prediction in otx_opt.predict("model", ["image.jpg"]):
 # Or with OpenVINO alone, on a preprocessed float32 batch:
 import openvino
 
-as_measured = {"INFERENCE_PRECISION_HINT": "f32"}
+as_measured = ${isPinned ? '{"INFERENCE_PRECISION_HINT": "f32"}' : "{}"}
 outputs = openvino.compile_model("model/openvino.xml", "CPU", as_measured)(batch)`;
 
 export const fixed = (value) => value.toFixed(2);
@@ -30,25 +30,31 @@ export function resultParts(job) {
   const { report } = job;
   const accepted = report.verdict === "accepted";
   const [sentence, ...caveats] = report.reason.split(/(?<=\.) (?=[A-Z])/);
+  const keyNotes = report.key_notes ?? [];
   const top = el(
     "section",
     {},
     el("p", { class: "verdict" }, el("b", { class: accepted ? "good" : "bad" }, accepted ? "Accepted. " : "Budget not met. "), sentence),
     el("p", { class: "muted" }, caveats.join(" ")),
+    keyNotes.map((note) => el("p", {}, el("b", {}, "Note. "), note)),
     report.optimized && cards(report),
   );
-  const notes = report.notes.length > 0 && section("Notes", el("ul", {}, report.notes.map((note) => el("li", {}, note))));
+  const others = report.notes.filter((note) => !keyNotes.includes(note));
+  const notes = others.length > 0 && section("Notes", el("ul", {}, others.map((note) => el("li", {}, note))));
   const contributes = report.optimized && report.speedup !== null && !report.budget_only;
   return [top, [contributes && contributions(report), downloads(job, accepted), accepted && trial(job), notes]];
 }
 
-function cards({ baseline, optimized, speedup, metric, drop, drop_interval: [low, high], test }) {
+function cards(report) {
+  const { baseline, optimized, speedup, metric, drop, drop_interval: [low, high], test } = report;
+  const overFp32 = ["BF16", "FP16"].includes(report.baseline_precision) && speedup !== null;
   const card = (name, value, detail) => el("div", {}, name, el("b", {}, value), el("small", {}, detail));
   const timed = speedup !== null;
   return el(
     "div",
     { class: "cards" },
     timed && card("Speed", `${fixed(speedup)}x`, `${fixed(baseline.latency_ms)} → ${fixed(optimized.latency_ms)} ms per image`),
+    overFp32 && card("Over FP32", `${fixed(report.speedup_over_fp32)}x`, `the original is faster in ${report.baseline_precision}`),
     card(`Validation ${metric}`, fixed(optimized.score), `from ${fixed(baseline.score)}: a drop of ${fixed(drop)} (${fixed(low)} to ${fixed(high)})`),
     test && card(`Test ${metric}`, fixed(test.optimized), `from ${fixed(test.baseline)}${test.repeat ? ", a repeat" : ""}`),
     timed && card("Size", megabytes(optimized.size_bytes), `from ${megabytes(baseline.size_bytes)}`),
@@ -77,7 +83,7 @@ function downloads(job, accepted) {
       [...(accepted ? ["openvino.xml", "openvino.bin"] : []), "report.html", "report.json"].map(file),
     ),
     errors,
-    accepted && el("pre", { tabindex: 0, "aria-label": "Python that runs the model" }, SNIPPET),
+    accepted && el("pre", { tabindex: 0, "aria-label": "Python that runs the model" }, snippet(lineage(job.report).at(-1).inference_precision !== "default")),
   );
 }
 

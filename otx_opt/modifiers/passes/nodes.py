@@ -15,6 +15,7 @@ from otx_opt.modifiers.base import Pass
 from otx_opt.network.edits import FusedNorm, is_inside
 from otx_opt.network.network import Network
 from otx_opt.network.quantizers import QUANTIZERS
+from otx_opt.network.resizing import inner_input
 from otx_opt.network.simulation import apply_simulation, clear_simulation, graph_of
 from otx_opt.network.tracing import is_whole
 from otx_opt.search.job import Job
@@ -74,8 +75,10 @@ def check_nodes(job: Job, options: Pass) -> None:
     module, images = job.network.torch_module.eval(), job.network.example_input()
     nodes = nodes_of(job.network, options)
     if options.style == "graph" and not options.cf_args:
-        traced = graph_of(module, {}).forward(images)
-        if isinstance(traced, Tensor) and not torch.allclose(traced, module(images), 1e-3, 1e-4):
+        traced = graph_of(module, {}).forward(inner_input(module, images))
+        if isinstance(traced, Tensor) and not torch.allclose(
+            traced, module.forward(inner_input(module, images)), 1e-3, 1e-4
+        ):
             raise InputError('The graph that torch.fx traces gives other outputs than the model. Set style = "module".')
     covered = {node.layer for node in nodes if node.macs}
     weighted = nn.Linear | nn.Conv1d | nn.Conv2d | nn.MultiheadAttention
@@ -96,6 +99,7 @@ def watch_nodes(network: Network, options: Pass, batches: Iterable[Tensor], watc
     with ExitStack() as stack:
         if options.style == "graph":
             run = _Watcher(graph_of(module, options.cf_args), watch).run
+            batches = (inner_input(module, batch) for batch in batches)
         else:
             run = module
             for name, layer in _layers(module):

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from jinja2 import Environment
 
-from otx_opt.deploy.runtime import layer_name
+from otx_opt.deploy.runtime import Deployment, layer_name
 from otx_opt.modifiers.passes.files import as_csv, as_table, output_file, write_text
 from otx_opt.modifiers.pruning.shrinking import steady_profile
 from otx_opt.modifiers.quantization.float_layers import Rewiring, layer_harms
@@ -41,7 +41,7 @@ def report_sensitivity(job: Job, images: int, path: str) -> None:
     errors: dict[str, float] = defaultdict(float)
     for node, harm in layer_harms(job, Rewiring(quantized, graph), images).items():
         errors[layer_name([node])] += harm
-    times = steady_profile(graph)
+    times = steady_profile(Deployment(graph))
     error, time = sum(errors.values()) or 1, sum(times.values())
     rows = [
         (

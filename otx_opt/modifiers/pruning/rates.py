@@ -61,7 +61,9 @@ class _Trials(Hook):
 
     def run(self, rate: float, epochs: int, rate_factor: float) -> bool | None:
         """Whether the budget holds at that rate. None if the model cannot be pruned so far."""
-        job, shrinker, self._name = self._job, self._shrinker, f"pruned{100 * rate:g}pct".replace(".", "_")
+        job, shrinker = self._job, self._shrinker
+        origin = [job.stage, self._options.model_dump_json()]
+        self._name = job.workspace.unique_name(f"pruned{100 * rate:g}pct".replace(".", "_"), origin)
         if (widths := self._widths_for(rate)) is None:
             job.control.note(f"This model cannot lose {rate:.0%} of its {self._options.rate_of}.")
             return None
@@ -70,7 +72,7 @@ class _Trials(Hook):
         technique = f"{rate:.1%} of {self._options.rate_of}: {shrinker.describe(level)}"
 
         def cut() -> Proposal:
-            network = shrinker.shrink(self._name, job.network.preprocessing, level)
+            network = shrinker.shrink(self._name, job.network.working_size, level)
             return self._proposal(network, technique, self._plain.name if self._plain else None)
 
         candidate = job.gate.judge(self._name, cut)
@@ -79,7 +81,7 @@ class _Trials(Hook):
             schedule = schedule.model_copy(update={"peak": schedule.peak * rate_factor})
             hooks = [*self._options.distil.hooks(), *schedule.hooks(), self, Checkpoints()]
             network = job.with_weights_of(
-                candidate, shrinker.resized(f"{self._name}-trained", job.network.preprocessing)
+                candidate, shrinker.resized(f"{self._name}-trained", job.network.working_size)
             )
             runner = student_runner(job, network, hooks, epochs)
             runner.run()

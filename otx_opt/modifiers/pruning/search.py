@@ -8,23 +8,26 @@ import logging
 import math
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING
 
+from otx_opt.deploy.runtime import Deployment
 from otx_opt.entities.report import Candidate
 from otx_opt.errors import InputError, JobCancelled, first_line, some_of
 from otx_opt.modifiers.pruning.forecast import Point
+from otx_opt.modifiers.pruning.planning import Plan
 from otx_opt.modifiers.pruning.shrinking import Shrinker
-from otx_opt.modifiers.pruning.strategy import Attempt, Strategy
+from otx_opt.modifiers.pruning.strategy import Step, Strategy
 from otx_opt.modifiers.quantization.precedent import Precedent
 from otx_opt.network.network import Network
 from otx_opt.runner.checkpoints import Checkpoints
 from otx_opt.runner.devices import trains_faster_in_half
 from otx_opt.runner.runner import Hook, Runner
 from otx_opt.search.control import OutOfTime
-from otx_opt.search.gate import BASELINE, Proposal
+from otx_opt.search.gate import Proposal
 from otx_opt.search.job import Job
+from otx_opt.search.model_store import BASELINE
 
 if TYPE_CHECKING:
     from otx_opt.modifiers.pruning import PruningSearch
@@ -46,7 +49,7 @@ def search(job: Job, options: PruningSearch) -> None:
     if standings.goal.latency_target_ms and any(not each.is_from_search for each in standings.qualifying()):
         return
     try:
-        _Search(job, options, precedent).run()
+        Search(job, options, precedent).run()
     except (OutOfTime, JobCancelled, OSError):
         raise
     except Exception as error:  # a model may defeat any step here, and that must not cost a result in hand
@@ -59,38 +62,59 @@ def search(job: Job, options: PruningSearch) -> None:
             job.control.note("Nothing was pruned: no smaller candidate was finished.")
 
 
-class _Search(Hook):
+class Search(Hook):
+    """Makes and judges the candidates that the `strategy` asks for."""
+
     def __init__(self, job: Job, options: PruningSearch, precedent: Precedent) -> None:
         self._job, self._options, self._precedent = job, options, precedent
         self._plain = plain = precedent.candidate if options.quantize else None
-        start = Point(job.network.preprocessing.input_size, 0, *((plain.speedup, plain.distance) if plain else (1, 0)))
-        self._strategy = Strategy(job.gate.standings, start, job.gate.baseline.latency_ms)
+        start = Point(job.network.working_size, 0, *((plain.speedup, plain.distance) if plain else (1, 0)))
+        self.strategy = Strategy(job.gate.standings, start, job.gate.baseline.latency_ms, plain.name if plain else None)
         self._started = job.control.elapsed
-
-    def run(self) -> None:
-        job, strategy = self._job, self._strategy
         job.control.step("Finding what can be pruned")
-        self._shrinker = Shrinker(job, self._options)
-        if skipped := self._shrinker.skipped:
+        self.shrinker = Shrinker(job, options)
+        if skipped := self.shrinker.skipped:
             reasons = (f"{name} (tied to {reason})" for name, reason in skipped.items())
             job.control.note(f"{len(skipped)} channel groups cannot be pruned: {some_of(reasons, 6)}.")
-        if self._options.lower_resolution:
-            self._try_smaller_inputs()
-        # Layers are profiled in OpenVINO, whose FP32 times stand in for another runtime's.
-        profiled = self._plain.name if self._plain and job.gate.runtime == "openvino" else BASELINE
-        if not self._shrinker.plan(job.gate.graph_of(profiled), self._options):
-            job.control.note("This model has no channels whose removal would save time.")
 
+    def run(self) -> None:
+        job, sizes = self._job, self.shrinker.smaller_sizes() if self._options.lower_resolution else []
+        for step in self.strategy.size_steps(sizes, may_zoom=job.network.preprocessing.resize == "crop"):
+            try:
+                self.take(step)
+            except InputError as error:
+                job.control.note(f"The model takes no input as small as {step.size[0]}x{step.size[1]}. {error}")
+                break
         may_distil = job.may_train and self._options.distillation_epochs > 0
-        while self._cuts_left() > 1 and (
-            move := strategy.next_move(self._shrinker.plans, may_distil=may_distil, cuts_left=self._cuts_left())
-        ):
+        for step in self.strategy.pruning_steps(self.plans(), self._cuts_left, may_distil=may_distil):
             gc.collect()
             _return_free_memory()
-            if isinstance(move, Point):
-                self._cut(move)
-            else:
-                self._distil(move)
+            self.take(step)
+
+    def plans(self) -> list[Plan]:
+        # Layers are profiled in OpenVINO, whose float times stand in for another runtime's.
+        gate, name, precision = self._job.gate, BASELINE, self._job.gate.baseline.precision
+        if self._plain and gate.runtime == "openvino":
+            name, precision = self._plain.name, self._plain.inference_precision
+        if not self.shrinker.plan(Deployment(gate.store.unfinished(name), precision), self._options):
+            self._job.control.note("This model has no channels whose removal would save time.")
+        return self.shrinker.plans
+
+    def take(self, step: Step) -> Candidate:
+        job, how = self._job, step.attempt
+
+        def propose() -> Proposal:
+            started = time.monotonic()
+            network, technique = self._distilled(step) if how.rounds else self._shrunk(step)
+            _return_free_memory()
+            job.control.step("Exporting to OpenVINO")
+            graph = self._precedent.quantize(job, network, CALIBRATION_IMAGES) if self._plain else network.export()
+            details = {"search": asdict(how if how.rounds else replace(how, seconds=time.monotonic() - started))}
+            return Proposal(graph, network, technique, step.parent, details, step.same_structure)
+
+        candidate = job.gate.judge(step.name, propose)
+        self._report_progress()
+        return candidate
 
     def after_step(self, runner: Runner) -> None:
         # The teacher's small answers come to lie between the activations, and keep the heap from shrinking.
@@ -98,56 +122,17 @@ class _Search(Hook):
             _return_free_memory()
         self._report_progress()
 
-    def _try_smaller_inputs(self) -> None:
-        for size in self._shrinker.smaller_sizes():
-            try:
-                candidate = self._resize(size)
-            except InputError as error:
-                self._job.control.note(f"The model takes no input as small as {size[0]}x{size[1]}. {error}")
-                return
-            if not self._strategy.wants_smaller_input(candidate):
-                return
-
-    def _resize(self, size: tuple[int, int]) -> Candidate:
-        """Judges a smaller input and, if the model crops its images anyway, a closer crop at that size."""
-        name, shrinker = f"size{size[0]}", self._shrinker
-        resized = self._judge(
-            name,
-            lambda: shrinker.shrink(name, shrinker.preprocessing(size), 0),
-            f"input size {size[0]}x{size[1]}",
-            self._plain,
-            Attempt(),
+    def _shrunk(self, step: Step) -> tuple[Network, str]:
+        how = step.attempt
+        network = self.shrinker.shrink(step.name, step.size, how.level, zoomed=how.zoomed)
+        resizing = (
+            "a closer centre crop" if how.zoomed else f"resized to {step.size[0]}x{step.size[1]} inside the model"
         )
-        if self._job.network.preprocessing.resize != "crop":
-            return resized
+        return network, self.shrinker.describe(how.level) if how.level else resizing
 
-        def closer_crop() -> Proposal:
-            network = replace(self._restored(resized, name), preprocessing=shrinker.preprocessing(size, zoomed=True))
-            details = {"search": resized.details["search"] | {"zoomed": True}}
-            technique = f"centre crop of {network.preprocessing.crop_pct:.0%}"
-            gate = self._job.gate
-            graph = gate.graph_of(name) if gate.runtime == "openvino" else gate.runnable(name)
-            return Proposal(graph, network, technique, name, details, same_structure=True)
-
-        return min(resized, self._job.gate.judge(f"{name}-zoomed", closer_crop), key=lambda each: each.distance)
-
-    def _cut(self, point: Point) -> None:
-        resized = self._strategy.unpruned_at(point.size)
-        parent, how = resized or (self._plain, Attempt())
-        name = f"{resized[0].name}-pruned{point.level}" if resized else f"pruned{point.level}"
-        preprocessing = self._shrinker.preprocessing(point.size, zoomed=how.zoomed)
-        self._judge(
-            name,
-            lambda: self._shrinker.shrink(name, preprocessing, point.level),
-            self._shrinker.describe(point.level),
-            parent,
-            Attempt(point.level, how.zoomed),
-        )
-
-    def _distil(self, student: Candidate) -> None:
-        job, how = self._job, Attempt(**student.details["search"])
-        name = f"{student.name.partition('-distilled')[0]}-distilled{how.rounds + 1 if how.rounds else ''}"
-        network = self._restored(student, name)
+    def _distilled(self, step: Step) -> tuple[Network, str]:
+        job, student = self._job, self._job.gate.standings[str(step.parent)]
+        network = job.with_weights_of(student, self.shrinker.resized(step.name, step.size, zoomed=step.attempt.zoomed))
         # Adam's steps do not shrink with the error, and would shake a close student further away than it was.
         rate = self._options.learning_rate
         rate = rate.model_copy(update={"peak": rate.peak * math.sqrt(min(student.distance, _FARTHEST_STUDENT))})
@@ -157,34 +142,10 @@ class _Search(Hook):
         # How far distillation gets is not known beforehand, so half of the time stays for a better aim.
         runner.seconds_kept_back = job.control.remaining / 2 if self._cuts_left() > 6 else self._finishing_seconds()
         runner.run()
-        technique = f"distilled for {runner.step / runner.steps_per_epoch:.1f} epochs"
-        self._judge(name, lambda: network, technique, student, replace(how, rounds=how.rounds + 1))
-
-    def _judge(
-        self, name: str, make: Callable[[], Network], technique: str, parent: Candidate | None, how: Attempt
-    ) -> Candidate:
-        job = self._job
-
-        def propose() -> Proposal:
-            started, network = time.monotonic(), make()
-            _return_free_memory()
-            job.control.step("Exporting to OpenVINO")
-            graph = self._precedent.quantize(job, network, CALIBRATION_IMAGES) if self._plain else network.export()
-            details = {"search": asdict(replace(how, seconds=time.monotonic() - started))}
-            return Proposal(graph, network, technique, parent.name if parent else None, details, how.rounds > 0)
-
-        candidate = job.gate.judge(name, propose)
-        self._report_progress()
-        return candidate
-
-    def _restored(self, candidate: Candidate, name: str) -> Network:
-        how = Attempt(**candidate.details["search"])
-        network = self._shrinker.resized(name, self._shrinker.preprocessing(candidate.input_size, zoomed=how.zoomed))
-        return self._job.with_weights_of(candidate, network)
+        return network, f"distilled for {runner.step / runner.steps_per_epoch:.1f} epochs"
 
     def _cuts_left(self) -> float:
-        making = [how.seconds for _, how in self._strategy.attempts() if not how.rounds]
-        return self._job.control.remaining / max(sum(making[-1:]) + self._job.gate.judging_seconds, 1e-3)
+        return self.strategy.cuts_in(self._job.control.remaining, self._job.gate.judging_seconds)
 
     def _finishing_seconds(self) -> float:
         """To export, calibrate and judge a distilled candidate, with room for a slow moment."""

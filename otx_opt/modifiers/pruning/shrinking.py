@@ -8,16 +8,13 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import openvino as ov
 import torch
 
-from otx_opt.data.images import open_picture
 from otx_opt.data.loader import View
-from otx_opt.deploy.runtime import layer_name
-from otx_opt.deploy.timing import profile_interleaved
-from otx_opt.entities.preprocessing import Preprocessing
+from otx_opt.deploy import timing
+from otx_opt.deploy.runtime import Deployment, layer_name
 from otx_opt.errors import InputError, first_line
-from otx_opt.files import atomic_path
+from otx_opt.files import atomic_path, short_hash
 from otx_opt.modifiers.pruning.blocks import find_blocks, remove_blocks
 from otx_opt.modifiers.pruning.factoring import RankStudy, factor_layers, find_factorable
 from otx_opt.modifiers.pruning.groups import find_groups, remove_channels
@@ -47,7 +44,7 @@ _PASS_SHARE = 0.01
 class Shrinker:
     def __init__(self, job: Job, options: Pruning) -> None:
         self._job, self._options = job, options
-        self._start = job.network.cloned("start")
+        self._start, self._revision = job.network.cloned("start"), job.network.revision
         self._start.use_fast_layout()
         self.groups, self.skipped = find_groups(self._start)
         self.plans = [Plan()]
@@ -55,27 +52,24 @@ class Shrinker:
 
     def smaller_sizes(self) -> list[tuple[int, int]]:
         """Steps of 32 pixels, a backbone's total stride, or of an eighth for small inputs."""
-        height, width = self._start.preprocessing.input_size
-        if isinstance(open_picture(self._job.splits.train[0].media), np.ndarray):
-            self._job.control.note("The input size stays, because the images came as ready tensors.")
-            return []
+        height, width = self._start.working_size
         step = 32 if height > 128 else max(height // 8, 1)
         sides = range((height - 1) // step * step, height // 4, -step)
         sizes = [(side, step * max(round(side * width / height / step), 1)) for side in sides]
         try:
             for size in sizes[:1]:
-                self.resized("trial", self.preprocessing(size))
+                self.resized("trial", size)
         except InputError:
             self._job.control.note("The input size stays, because this model takes no other.")
             return []
         return sizes
 
-    def plan(self, graph: ov.Model, options: PruningSearch) -> bool:
-        """Fills `plans` from the time that each layer takes in `graph`. Says whether there are any."""
+    def plan(self, model: Deployment, options: PruningSearch) -> bool:
+        """Fills `plans` from the time that each layer takes in `model`. Says whether there are any."""
         factorable = find_factorable(self._start) if options.factor_layers and self._can_walk else []
         if not self.groups and not factorable:
             return False
-        study, times = self.rank(factorable), self._job.workspace.remember("layer-times", lambda: steady_profile(graph))
+        study, times = self.rank(factorable), self._job.workspace.remember("layer-times", lambda: steady_profile(model))
         harms = [{name: harm.numpy() for name, harm in study[kind].items()} for kind in ("channel_harms", "rank_harms")]
         blocks = find_blocks(self._start, self.groups) if options.remove_blocks else {}
         latency = LatencyModel(self._start.torch_module, self.groups, factorable, times)
@@ -84,7 +78,8 @@ class Shrinker:
 
     def rank(self, factorable: list[str]) -> dict[str, Any]:
         """Orders the channels, which `shrink` needs."""
-        file = self._job.workspace.folder / "pruning-study.pth"
+        subject = [self._revision, self._options.model_dump_json(), [each.name for each in self.groups], factorable]
+        file = self._job.workspace.folder / f"pruning-study-{short_hash(subject)}.pth"
         if not file.exists():
             with atomic_path(file) as staging:
                 torch.save(self._study(factorable), staging)
@@ -100,23 +95,17 @@ class Shrinker:
         parts += [f"block {block} removed" for block in plan.removed_blocks]
         return ", ".join(parts)
 
-    def preprocessing(self, size: tuple[int, int], *, zoomed: bool = False) -> Preprocessing:
-        start = self._start.preprocessing
-        closer = {"crop_pct": round(start.crop_pct * (size[0] / start.input_size[0]) ** _ZOOM_POWER, 4)}
-        return start.model_copy(update={"input_size": size, **(closer if zoomed else {})})
-
-    def resized(self, name: str, preprocessing: Preprocessing) -> Network:
-        network = self._start.cloned(name, preprocessing=preprocessing)
-        if preprocessing != self._start.preprocessing:
-            network.add_method("INPUT_RESOLUTION")
-            network.adapt_to_input_size()
+    def resized(self, name: str, size: tuple[int, int], *, zoomed: bool = False) -> Network:
+        start, network = self._start, self._start.cloned(name)
+        if size != start.working_size:
+            zoom = (size[0] / start.working_size[0]) ** _ZOOM_POWER if zoomed else 1
+            network.resize_inside(size, start.crop_share * zoom)
         return network
 
-    def shrink(self, name: str, preprocessing: Preprocessing, level: int) -> Network:
-        network, plan = self.resized(name, preprocessing), self.plans[level]
+    def shrink(self, name: str, size: tuple[int, int], level: int, *, zoomed: bool = False) -> Network:
+        network, plan = self.resized(name, size, zoomed=zoomed), self.plans[level]
         if level:
-            resampled = network.edits.input_size != self._start.edits.input_size
-            original = (network.cloned("unpruned") if resampled else self._start).torch_module
+            original = (self._start if size == self._start.working_size else network.cloned("unpruned")).torch_module
             removed = {group: self._orders[group][width:] for group, width in plan.widths.items()}
             kept = remove_channels(network, self.groups, removed)
             remove_blocks(network, plan.removed_blocks)
@@ -133,7 +122,7 @@ class Shrinker:
 
     @cached_property
     def _images(self) -> int:
-        seconds_each = self._job.gate.baseline.latency_ms / 1000
+        seconds_each = self._job.gate.baseline.fp32_latency_ms / 1000
         fit_in_time = _PASS_SHARE * self._job.control.time_limit / seconds_each
         return int(min(self._options.most_images, max(fit_in_time, _FEWEST_IMAGES)) // _BATCH) * _BATCH
 
@@ -199,11 +188,11 @@ class Shrinker:
             fit.apply()
 
 
-def steady_profile(graph: ov.Model) -> dict[str, float]:
+def steady_profile(model: Deployment) -> dict[str, float]:
     """OpenVINO reports mean times, which a single stall of the machine can swamp."""
     times: dict[str, list[float]] = defaultdict(lambda: [0.0] * _PROFILES)
     for turn in range(_PROFILES):
         # Profiles differ in the very short kernels that they list, and in the names that compiling makes up.
-        for nodes, time in profile_interleaved([graph], 2 / _PROFILES)[0]:
+        for nodes, time in timing.timer.profile([model], 2 / _PROFILES)[0]:
             times[layer_name(nodes)][turn] += time
     return {layer: float(np.median(each)) for layer, each in times.items()}

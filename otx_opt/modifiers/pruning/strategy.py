@@ -1,7 +1,7 @@
 """Decides what the search tries next, from the candidates judged so far and nothing else."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from statistics import NormalDist, fmean
 
@@ -43,21 +43,77 @@ class Attempt:
     """To make it, without any distillation."""
 
 
+@dataclass(frozen=True)
+class Step:
+    """A candidate to make."""
+
+    name: str
+    parent: str | None
+    size: tuple[int, int]
+    attempt: Attempt
+
+    @property
+    def same_structure(self) -> bool:
+        """As its parent: it was only distilled, or only cropped closer."""
+        return self.attempt.rounds > 0 or (self.attempt.zoomed and not self.attempt.level)
+
+
 class Strategy:
-    def __init__(self, standings: Standings, start: Point, baseline_ms: float) -> None:
-        """`start` is the model before any cut."""
+    """Chooses the search's steps. It builds nothing, so recorded candidates can stand in for real ones.
+
+    Whoever takes a step enters its candidate in `standings` before asking for the next.
+    """
+
+    def __init__(self, standings: Standings, start: Point, baseline_ms: float, start_name: str | None = None) -> None:
+        """`start` is the model before any cut, and `start_name` its candidate if it has one."""
+        self._start_name = start_name
         self._standings, self._goal, self._start = standings, standings.goal, start
         self._needed_speedup = baseline_ms / self._goal.latency_target_ms if self._goal.latency_target_ms else None
+
+    def size_steps(self, sizes: Sequence[tuple[int, int]], *, may_zoom: bool) -> Iterator[Step]:
+        """Ever smaller inputs, each also with a closer crop if the model crops its images anyway."""
+        for size in sizes:
+            steps = [Step(name := f"size{size[0]}", self._start_name, size, Attempt())]
+            steps += [Step(f"{name}-zoomed", name, size, Attempt(zoomed=True))] * may_zoom
+            yield from steps
+            closest = min((self._standings[step.name] for step in steps), key=lambda each: each.distance)
+            if not self._wants_smaller_input(closest):
+                return
+
+    def pruning_steps(
+        self, plans: Sequence[Plan], cuts_left: Callable[[], float], *, may_distil: bool
+    ) -> Iterator[Step]:
+        while cuts_left() > 1 and (move := self.next_move(plans, may_distil=may_distil, cuts_left=cuts_left())):
+            yield self._cut(move) if isinstance(move, Point) else self._distillation(move)
+
+    def cuts_in(self, seconds: float, judging_seconds: float) -> float:
+        """How many more pruned candidates that time would make, going by the last."""
+        making = [how.seconds for _, how in self.attempts() if not how.rounds]
+        return seconds / max(sum(making[-1:]) + judging_seconds, 1e-3)
+
+    def _cut(self, point: Point) -> Step:
+        if not (resized := self.unpruned_at(point.size)):
+            return Step(f"pruned{point.level}", self._start_name, point.size, Attempt(point.level))
+        parent, how = resized
+        return Step(f"{parent.name}-pruned{point.level}", parent.name, point.size, Attempt(point.level, how.zoomed))
+
+    @staticmethod
+    def _distillation(student: Candidate) -> Step:
+        how = Attempt(**student.details["search"])
+        name = f"{student.name.partition('-distilled')[0]}-distilled{how.rounds + 1 if how.rounds else ''}"
+        return Step(name, student.name, student.working_size, replace(how, rounds=how.rounds + 1))
 
     def attempts(self) -> list[tuple[Candidate, Attempt]]:
         return [(each, Attempt(**each.details["search"])) for each in self._standings if each.is_from_search]
 
     def unpruned_at(self, size: tuple[int, int]) -> tuple[Candidate, Attempt] | None:
         """The better framing of a smaller input."""
-        found = [(each, how) for each, how in self.attempts() if each.input_size == size and not how.level + how.rounds]
+        found = [
+            (each, how) for each, how in self.attempts() if each.working_size == size and not how.level + how.rounds
+        ]
         return min(found, key=lambda pair: pair[0].distance / _ZOOM_ALLOWANCE ** pair[1].zoomed, default=None)
 
-    def wants_smaller_input(self, last: Candidate) -> bool:
+    def _wants_smaller_input(self, last: Candidate) -> bool:
         if self._needed_speedup and self._goal.fast_enough(last):
             return False
         return 1.5 * last.expected_drop <= self._goal.budget  # each step down about doubles the distance
@@ -118,7 +174,7 @@ class Strategy:
         return sum(
             1 / _SIBLING_GAP < point.speedup / each.speedup < _SIBLING_GAP
             for each, how in self.attempts()
-            if how.level and not how.rounds and each.input_size == point.size
+            if how.level and not how.rounds and each.working_size == point.size
             if not each.within_budget and each.expected_drop <= self._goal.budget
         )
 
@@ -126,7 +182,7 @@ class Strategy:
         """Each with its reach. A further round gains about half as much as the first."""
         taught = {each.parent for each, how in self.attempts() if how.rounds}
         return [
-            (each, self._reach(each.input_size) ** (0.5 if how.rounds else 1))
+            (each, self._reach(each.working_size) ** (0.5 if how.rounds else 1))
             for each, how in self.attempts()
             if each.name not in taught and how.rounds < _MOST_ROUNDS
         ]
@@ -151,9 +207,9 @@ class Strategy:
 
     def _measured(self) -> list[Point]:
         return [self._start] + [
-            Point(each.input_size, how.level, each.speedup, each.distance)
+            Point(each.working_size, how.level, each.speedup, each.distance)
             for each, how in self.attempts()
-            if not how.rounds and (how.level or (each, how) == self.unpruned_at(each.input_size))
+            if not how.rounds and (how.level or (each, how) == self.unpruned_at(each.working_size))
         ]
 
     def _reach(self, size: tuple[int, int]) -> float:
@@ -161,7 +217,7 @@ class Strategy:
         gains = [
             self._standings[each.parent].distance / max(each.distance, 1e-9)
             for each, how in self.attempts()
-            if how.rounds == 1 and each.parent and (each.input_size != self._start.size) == resized
+            if how.rounds == 1 and each.parent and (each.working_size != self._start.size) == resized
         ]
         if not gains:
             return _REACH_WHEN_RESIZED if resized else _REACH

@@ -22,6 +22,7 @@ from otx_opt.network.quantizers import (
     with_quantizers,
     without_quantizers,
 )
+from otx_opt.network.resizing import inner_input, set_resize
 from otx_opt.quiet import errors_only, quiet_libraries
 from otx_opt.runner.hooks import record_epoch
 from otx_opt.runner.loop import Batch
@@ -37,7 +38,8 @@ def calibrate_quantizers(
 ) -> None:
     """Gives the module itself quantizers, or those that it has new ranges."""
     plain, device = without_quantizers(module).eval(), next(module.parameters()).device
-    example = next(iter(batches))
+    set_resize(plain, None)  # NNCF sees only what `forward` does
+    example = inner_input(module, next(iter(batches)))
     outside = [(each.path, f"_*i?{each.name}_*") for each in operations_outside(settings, plain, example)]
     outside += [(name, "[^/]+") for name in float_layers]
     patterns = [rf"^{re.escape(path.replace('.', '/'))}/{operation}/\d+$" for path, operation in outside]
@@ -51,7 +53,7 @@ def calibrate_quantizers(
     with errors_only("nncf"), quiet_libraries():
         quantized = nncf.quantize(
             ready_for_quantizers(plain),
-            nncf.Dataset(batches, lambda batch: batch.to(device)),
+            nncf.Dataset(batches, lambda batch: inner_input(module, batch.to(device))),
             subset_size=len(batches),  # type: ignore[arg-type]
             ignored_scope=nncf.IgnoredScope(patterns=patterns, validate=False),
             **arguments,

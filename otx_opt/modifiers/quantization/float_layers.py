@@ -11,8 +11,8 @@ import numpy as np
 import openvino as ov
 import torch
 
-from otx_opt.deploy.runtime import CompiledModel, layer_name
-from otx_opt.deploy.timing import profile_interleaved
+from otx_opt.deploy import timing
+from otx_opt.deploy.runtime import CompiledModel, Deployment, layer_name
 from otx_opt.modifiers.quantization.post_training import WEIGHTED, best_settings, float_graph
 from otx_opt.search.gate import Proposal
 from otx_opt.search.job import Job
@@ -113,9 +113,10 @@ def layer_harms(job: Job, rewiring: Rewiring, images: int) -> dict[str, float]:
 
 def rank_layers(job: Job, rewiring: Rewiring, quantized: ov.Model, images: int) -> dict[str, float]:
     """`layer_harms`, in the order of harm per time that INT8 saves there."""
-    affordable = int(_RANKING_MS_PER_LAYER / job.gate.baseline.latency_ms)
+    affordable = int(_RANKING_MS_PER_LAYER / job.gate.baseline.fp32_latency_ms)
     harm = layer_harms(job, rewiring, min(images, max(affordable, _FEWEST_RANKING_IMAGES)))
-    in_float, in_int8 = profile_interleaved([float_graph(job, job.network), quantized], _PROFILING_SECONDS)
+    both = [Deployment(graph, job.gate.baseline.precision) for graph in (float_graph(job, job.network), quantized)]
+    in_float, in_int8 = timing.timer.profile(both, _PROFILING_SECONDS)
     # Leaving INT8 is never quite free: the tensors around the layer grow, and may need converting.
     least = _LEAST_COST * sum(time for _, time in in_int8)
 
@@ -131,7 +132,7 @@ def keep_float_layers(job: Job, tries: int, ranking_images: int) -> None:
     if start is None:
         job.control.note("No layers were kept in float, because nothing had been quantized.")
         return
-    standings, quantized = job.gate.standings, job.gate.graph_of(start.name)
+    standings, quantized = job.gate.standings, job.gate.store.unfinished(start.name)
     rewiring = Rewiring(quantized, float_graph(job, job.network))
     harm = job.workspace.remember(f"harm-{start.name}", lambda: rank_layers(job, rewiring, quantized, ranking_images))
     harm_left = sum(harm.values()) - np.cumsum([0, *harm.values()])
@@ -152,5 +153,6 @@ def keep_float_layers(job: Job, tries: int, ranking_images: int) -> None:
 
         last = job.gate.judge(f"{start.name}-float{count}", partial(propose, list(harm)[:count]))
         job.control.stage_progress((attempt + 1) / tries)
-        if standings.qualifying() or not standings.goal.fast_enough(last):
+        # One that is no faster is still worth its smaller file, if no other keeps the budget.
+        if last.within_budget or (not standings.goal.fast_enough(last) and standings.within_budget()):
             return

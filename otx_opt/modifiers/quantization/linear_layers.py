@@ -12,7 +12,8 @@ import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
 
-from otx_opt.deploy.timing import time_interleaved
+from otx_opt.deploy import timing
+from otx_opt.deploy.runtime import Deployment
 
 _FEWEST_TOKENS = 16
 _WORTHWHILE = 1.2
@@ -45,7 +46,7 @@ def best_linear_form(graph: ov.Model) -> LinearForm:
     layers = token_layers(graph)
     if not layers:
         return LinearForm.INT8
-    largest = max(layers, key=_products)
+    largest = max(layers, key=multiply_adds)
     tokens = ops.parameter(largest.input_value(0).shape, np.float32)
     weights = ops.constant(largest.input_value(1).node.data)
     product = ov.Model([ops.matmul(tokens, weights, False, largest.get_transpose_b())], [tokens])
@@ -53,15 +54,17 @@ def best_linear_form(graph: ov.Model) -> LinearForm:
     quantized = nncf.quantize(product, example, subset_size=1)
     convolutions = [node for node in graph.get_ops() if node.get_type_name() == "Convolution"]
     # Behind a convolutional backbone they take little of the time, and SmoothQuant would slow that backbone down.
-    if sum(map(_products, layers)) < sum(map(_products, convolutions)):
-        pays = time_interleaved([product, quantized], 0.5)[1].speedup > _WORTH_THE_HARM
-        return LinearForm.INT8 if pays else LinearForm.FLOAT
+    if sum(map(multiply_adds, layers)) < sum(map(multiply_adds, convolutions)):
+        return LinearForm.INT8 if _speedup(product, quantized) > _WORTH_THE_HARM else LinearForm.FLOAT
     rewritten = nncf.quantize(as_convolutions(product), example, subset_size=1)
-    pays = time_interleaved([quantized, rewritten], 0.5)[1].speedup > _WORTHWHILE
-    return LinearForm.CONVOLUTIONS if pays else LinearForm.INT8
+    return LinearForm.CONVOLUTIONS if _speedup(quantized, rewritten) > _WORTHWHILE else LinearForm.INT8
 
 
-def _products(node: ov.Node) -> int:
+def _speedup(before: ov.Model, after: ov.Model) -> float:
+    return timing.timer.compare([Deployment(graph, "default") for graph in (before, after)], 0.5)[1].speedup
+
+
+def multiply_adds(node: ov.Node) -> int:
     if node.get_output_partial_shape(0).is_dynamic:
         return 0
     shape = list(node.shape)

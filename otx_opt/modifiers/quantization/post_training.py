@@ -140,7 +140,8 @@ def judge_first(job: Job, settings: QuantizationSettings) -> Candidate:
     if job.options.pot_parameters.preset == "Mixed":
         settings = settings.model_copy(update={"asymmetric_activations": True})
     smoothed = " with SmoothQuant" if job.gate.runtime == "openvino" and quantizes_attention(job) else ""
-    return judge_quantized(job, "int8", settings, f"post-training INT8{smoothed}")
+    name = job.workspace.unique_name("int8", [job.network.revision, settings.model_dump()])
+    return judge_quantized(job, name, settings, f"post-training INT8{smoothed}")
 
 
 def best_settings(job: Job) -> tuple[Candidate | None, QuantizationSettings]:
@@ -159,7 +160,7 @@ def tune(job: Job, trials: Mapping[str, QuantizationSettings]) -> None:
     else:
         moot = {"asymmetric_activations"} if quantizes_attention(job) else {"smooth_quant_alpha"}
         first, asked = best_settings(job)[0], any(trial.channel_ranges for trial in trials.values())
-        if first and asked and not gains_from_channel_ranges(job.gate.graph_of(first.name)):
+        if first and asked and not gains_from_channel_ranges(job.gate.store.unfinished(first.name)):
             moot.add("channel_ranges")
     for position, (name, trial) in enumerate(trials.items()):
         best, settings = best_settings(job)
@@ -180,7 +181,8 @@ def tune(job: Job, trials: Mapping[str, QuantizationSettings]) -> None:
             key.replace("_", " ") + ("" if value is True else f": {value}") for key, value in changes.items()
         )
         parent = best.name if best else None
-        judge_quantized(job, f"int8-{name}", settings.model_copy(update=changes), technique, parent)
+        unique = job.workspace.unique_name(f"int8-{name}", [job.stage, trial.model_dump()])
+        judge_quantized(job, unique, settings.model_copy(update=changes), technique, parent)
         job.control.stage_progress((position + 1) / len(trials))
         if not job.gate.standings.needs_accuracy():
             return

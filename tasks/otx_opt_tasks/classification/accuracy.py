@@ -51,7 +51,8 @@ class Accuracy(Metric):
         closest = min(distances(scale), distances(1), key=lambda each: each.mean())
         implied = [truth.max(1) - truth[np.arange(len(truth)), logits.argmax(1)] for truth, logits in chunks()]
         weights = self._image_weights(targets)
-        return Deviation(weights * closest, 100 * float((weights * np.concatenate(implied)).mean()))
+        change = calibration.relative_change(*(each - each.mean(1, keepdims=True) for each in (original, outputs)))
+        return Deviation(weights * closest, 100 * float((weights * np.concatenate(implied)).mean()), change=change)
 
     def class_scores(self, outputs: np.ndarray, targets: Sequence[int]) -> dict[int, tuple[int, float]]:
         images, right = np.bincount(targets), np.bincount(targets, _correct(outputs, targets))
@@ -63,7 +64,10 @@ class Accuracy(Metric):
         luck = min(3 * math.sqrt(chance * (1 - chance) / len(truth)), (1 - chance) / 2)
         if (right := float((answers == truth).mean())) <= chance + luck:
             raise sanity.no_better_than_chance(100 * right, 100 * chance)
-        sanity.check_not_swapped(answers, truth, labels)
+        self.check_labels(outputs, targets, labels)
+
+    def check_labels(self, outputs: np.ndarray, targets: Sequence[int], labels: Sequence[str]) -> None:
+        sanity.check_not_swapped(outputs.argmax(1), np.asarray(targets), labels)
 
     def _image_weights(self, targets: Sequence[int]) -> np.ndarray:
         return np.ones(len(targets))

@@ -36,7 +36,7 @@ class AveragePrecision(Metric):
         before, after = original[:, present], outputs[:, present]
         chance = calibration.platt_scaling(before, truth[:, present])
         costs = calibration.rank_cost(chance(before), chance(after)) / truth[:, present].mean(0)
-        return Deviation(100 * costs.mean(1))
+        return Deviation(100 * costs.mean(1), change=calibration.relative_change(before, after))
 
     def check_baseline(self, outputs: np.ndarray, targets: Targets, labels: Sequence[str]) -> None:
         # On few images, even random scores have an average precision well above the share of positives.

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
     from otx_opt import Description, Network
 
+_LEAST_PROBABILITY = 1e-30
+
 
 class ClassificationTask(BaseTask):
     """Image classification, scored by top-1 accuracy or, if images have several classes, by mAP."""
@@ -31,6 +33,7 @@ class ClassificationTask(BaseTask):
     features = ("training", "sparsification", "checkpoints", "logging")
     dataset_layouts = ("class folders", "lists", "CSV")
     export_formats = ("openvino", "onnx", "torchscript", "torch_export")
+    _ends_in_softmax = False
 
     @classmethod
     def read_dataset(cls, source: Any, labels: Path | None = None) -> DatasetEntity:
@@ -63,22 +66,33 @@ class ClassificationTask(BaseTask):
         return rebuild_module(architecture, own_model)
 
     def count_classes(self, network: Network) -> int:
-        shape = network.output_shape()
-        if len(shape) != 2 or shape[1] < 2:
+        outputs = network.example_output()
+        if outputs.ndim != 2 or outputs.shape[1] < 2:
             raise InputError(
-                f"The model's output has the shape {shape}. A classifier gives one score for each of two or more "
-                "classes: (1, classes). For other models, see --task."
+                f"The model's output has the shape {outputs.shape}. A classifier gives one score for each of two or "
+                "more classes: (1, classes). For other models, see --task."
             )
-        return shape[1]
+        self._ends_in_softmax = are_probabilities(outputs)
+        if self._ends_in_softmax:
+            network.key_notes.append("The model gives probabilities. The result gives their logarithms, as `logits`.")
+        return outputs.shape[1]
 
     def finish(self, network: Network, raw: ov.Output) -> list[ov.Output]:
-        """A multi-label model's own sigmoid goes: one image's outputs would not show whether there was one."""
-        own_sigmoid = _is_multi_label(network) and raw.node.get_type_name() == "Sigmoid"
-        return [raw.node.input_value(0) if own_sigmoid else raw]
+        """The result gives logits, whether or not the model has a softmax or a sigmoid of its own."""
+        import openvino.opset13 as ops
+
+        if _is_multi_label(network) and raw.node.get_type_name() == "Sigmoid":
+            return [raw.node.input_value(0)]
+        return [ops.log(ops.maximum(raw, np.float32(_LEAST_PROBABILITY))).output(0) if self._ends_in_softmax else raw]
 
     def finish_tensors(self, network: Network, raw: Tensor) -> tuple[Tensor, ...]:
         last_step = network.export().output(0).node.input_value(0).node if _is_multi_label(network) else None
-        return (raw.logit(1e-7) if last_step and last_step.get_type_name() == "Sigmoid" else raw,)
+        if last_step and last_step.get_type_name() == "Sigmoid":
+            return (raw.logit(1e-7),)
+        return (raw.clamp_min(_LEAST_PROBABILITY).log() if self._ends_in_softmax else raw,)
+
+    def classes_in(self, target: int | tuple[int, ...]) -> tuple[int, ...]:
+        return (target,) if isinstance(target, int) else ()
 
     def loss(self, network: Network, outputs: Tensor, targets: Sequence[Any]) -> Tensor:
         from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
@@ -119,6 +133,19 @@ class ClassificationTask(BaseTask):
         label = labels[int(probabilities.argmax())]
         described = {"description": label.description} if label.description else {}
         return {"label": label.name, "score": float(probabilities.max()), **described}
+
+    @classmethod
+    def script_decoding(cls, description: Description) -> str:
+        if description.label_schema.multi_label:
+            return """
+                chances = (1 + np.tanh(outputs[0][0] / 2)) / 2
+                likely = [index for index in np.argsort(-chances) if chances[index] > 0.5]
+                return {"labels": [{"label": NAMES[index], "score": float(chances[index])} for index in likely]}
+            """
+        return """
+            logits = outputs[0][0]
+            return {"label": NAMES[logits.argmax()], "score": float(1 / np.exp(logits - logits.max()).sum())}
+        """
 
     @classmethod
     def caption(cls, prediction: dict[str, Any]) -> str:

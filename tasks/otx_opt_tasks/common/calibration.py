@@ -65,3 +65,10 @@ def minimize(function: Callable[[float], float], low: float, high: float) -> flo
 
     bounds = (math.log(low), math.log(high))
     return math.exp(minimize_scalar(lambda x: function(math.exp(x)), bounds=bounds, options={"xatol": 0.01}).x)
+
+
+def relative_change(original: np.ndarray, outputs: np.ndarray) -> float:
+    """The squared change of some logits, as a share of their variance. A common factor does not count."""
+    original, outputs = (each.astype(float).ravel() - each.mean() for each in (original, outputs))
+    agreement = max(original @ outputs, 0) ** 2 / ((original @ original) * (outputs @ outputs) + 1e-30)
+    return max(1 - float(agreement), 0)

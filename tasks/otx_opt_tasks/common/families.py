@@ -55,7 +55,8 @@ class Loader:
         if path := exported_file(template):
             return self.load_exported(path)
         model, weights = template.model, template.weights
-        state = read_weights(Path(weights)) if weights else None
+        notes: list[str] = []
+        state = read_weights(Path(weights), notes) if weights else None
         kind, name = ("python", type(model).__name__) if isinstance(model, nn.Module) else self._split(model)
         if kind == "python":
             network = self.own_network(own_copy(model) if isinstance(model, nn.Module) else run_builder(name))
@@ -70,6 +71,7 @@ class Loader:
         if new_head:
             network.label_schema = None
         network.architecture["source"] = kind
+        network.key_notes += notes
         network.module = self._wrapped(network.torch_module)
         network.untrained = [f"model.{name}" for name in network.untrained]
         return network

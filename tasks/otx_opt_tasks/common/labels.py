@@ -21,6 +21,7 @@ def read_labels(path: Path, folder_names: Collection[str]) -> LabelSchemaEntity:
     lines = [line.strip(_SEPARATORS) for line in read_text(path).replace("\xa0", " ").splitlines()]
     lines = [line for line in lines if line]
     folders = {label_key(name): name for name in folder_names}
+    lines = _by_own_indices(lines, folders, path)
     whole_lines = {label_key(line.strip('"')) for line in lines}
     described_folders = {key: name for key, name in folders.items() if key not in whole_lines}
     found = [_named_by_folder(line, folders, described_folders) for line in lines]
@@ -38,6 +39,29 @@ def read_labels(path: Path, folder_names: Collection[str]) -> LabelSchemaEntity:
     if repeated := [name for name, count in claimed.items() if count > 1]:
         raise InputError(f"{path} lists {some_of(repeated)} more than once. Give each class one line.")
     return LabelSchemaEntity(labels)
+
+
+def _by_own_indices(lines: list[str], folders: Collection[str], path: Path) -> list[str]:
+    """If each line gives its index, after its name or before it, then that sets the order."""
+    if any(label_key(line.strip('"')) in folders for line in lines):
+        return lines
+    readings = []
+    for pattern in (rf"(?P<name>.*?)[{_SEPARATORS}]+(?P<index>\d+)", rf"(?P<index>\d+)[{_SEPARATORS}]+(?P<name>.*)"):
+        found = [match for line in lines if (match := re.fullmatch(pattern, line))]
+        found.sort(key=lambda match: int(match["index"]))
+        counts_up = any(
+            [int(match["index"]) for match in found] == list(range(first, first + len(lines))) for first in (0, 1)
+        )
+        if counts_up and len({match["name"] for match in found}) == len(lines):
+            # Where the folders have the numbers for names, the rest of the line describes them.
+            is_named = any(label_key(match["name"].strip('"')) in folders for match in found)
+            is_described = not is_named and any(match["index"] in folders for match in found)
+            readings.append(
+                [f"{match['index']}\t{match['name']}" if is_described else match["name"] for match in found]
+            )
+    if len(readings) == 2 and readings[0] != readings[1]:
+        raise InputError(f"{path} has two numbers in each line, and either could be the index. {_ADVICE}")
+    return readings[0] if readings else lines
 
 
 def _named_by_folder(line: str, folders: dict[str, str], described_folders: dict[str, str]) -> LabelEntity | None:

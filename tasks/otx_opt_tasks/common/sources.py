@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from PIL import Image
 from torch import nn
 
 from otx_opt import InputError, LabelSchemaEntity, ModelTemplate, first_line, unknown_name
@@ -114,16 +113,3 @@ def stored_hf_config(text: str) -> Any:
 def hf_labels(config: Any) -> LabelSchemaEntity | None:
     names = [config.id2label[index] for index in range(config.num_labels)]
     return None if names[0] == "LABEL_0" else LabelSchemaEntity.from_labels(names)
-
-
-def hf_pixel_steps(processor: Any) -> dict[str, Any]:
-    """The fields of a `Preprocessing` that have nothing to do with size."""
-    scale = 255 * processor.rescale_factor if processor.do_rescale else 255
-    normalizes = getattr(processor, "do_normalize", False)
-    mean, std = (processor.image_mean, processor.image_std) if normalizes else ((0,) * 3, (1,) * 3)
-    return {
-        "mean": [value / scale for value in mean],
-        "std": [value / scale for value in std],
-        "interpolation": Image.Resampling(int(processor.resample)).name.lower(),
-        "channel_order": "bgr" if getattr(processor, "do_flip_channel_order", False) else "rgb",
-    }

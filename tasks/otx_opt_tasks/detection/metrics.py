@@ -10,6 +10,7 @@ from otx_opt_tasks.common import calibration, sanity
 from otx_opt_tasks.detection.boxes import LABEL, SCORE, Objects, as_array, best_fits, overlaps
 
 _LEAST_MAP50 = 1
+_MOST_DETECTIONS = 100  # of a class in an image, as COCO counts them
 _SAME_OBJECT = 0.3
 _DOUBT = 3**-0.5  # of a share that is spread evenly from 0 to twice its mean
 
@@ -48,7 +49,7 @@ class MeanAveragePrecision(Metric):
             for row in _real(rows).tolist()
         ]
         evaluation = COCOeval_faster(as_coco(truth), as_coco(found), "bbox", print_function=lambda *_: None)
-        evaluation.params.iouThrs, evaluation.params.maxDets = self._thresholds, [outputs.shape[1]]
+        evaluation.params.iouThrs, evaluation.params.maxDets = self._thresholds, [_MOST_DETECTIONS]
         evaluation.params.areaRng, evaluation.params.areaRngLbl = evaluation.params.areaRng[:1], ["all"]
         evaluation.evaluate()
         evaluation.accumulate()
@@ -95,18 +96,16 @@ class MeanAveragePrecision(Metric):
         costs = [cost(_real(a), _real(b)) for a, b in zip(original, outputs, strict=True)]
         return Deviation(np.array(costs), doubt=_DOUBT)
 
+    def check_labels(self, outputs: np.ndarray, targets: Sequence[Objects], labels: Sequence[str]) -> None:
+        answers, truth = _names_given(outputs, targets)
+        if len(truth):
+            sanity.check_not_swapped(answers, truth, labels)
+
     def check_baseline(self, outputs: np.ndarray, targets: Sequence[Objects], labels: Sequence[str]) -> None:
-        answers, truth = [], []
-        for rows, objects in zip(map(_real, outputs), map(as_array, targets), strict=True):
-            for fits, label in zip(overlaps(objects, rows), objects[:, 4], strict=True):
-                if (fits >= 0.5).any():
-                    answers.append(int(rows[(fits >= 0.5).argmax(), LABEL]))
-                    truth.append(int(label))
-        if truth:
-            sanity.check_not_swapped(np.array(answers), np.array(truth), labels)
+        self.check_labels(outputs, targets, labels)
         score = MAP50.score(outputs, targets)
         # With all classes shifted by one, objects are found but almost never named rightly.
-        if score < _LEAST_MAP50 or np.mean(np.equal(answers, truth)) < 0.1:
+        if score < _LEAST_MAP50 or np.mean(np.equal(*_names_given(outputs, targets))) < 0.1:
             raise sanity.no_better_than_chance(score, _LEAST_MAP50)
 
 
@@ -125,6 +124,17 @@ def best_threshold(outputs: np.ndarray, targets: Sequence[Objects]) -> float:
     f_measure = 2 * np.cumsum(fits[order] > 0) / (np.arange(1, len(order) + 1) + objects)
     last = int(np.where(ranked[:-1] > ranked[1:], f_measure, 0).argmax())  # no threshold parts equal scores
     return float(ranked[last : last + 2].mean())
+
+
+def _names_given(outputs: np.ndarray, targets: Sequence[Objects]) -> tuple[np.ndarray, np.ndarray]:
+    """For each object that is found at all: the class of its best detection, and its own."""
+    answers, truth = [], []
+    for rows, objects in zip(map(_real, outputs), map(as_array, targets), strict=True):
+        for fits, label in zip(overlaps(objects, rows), objects[:, 4], strict=True):
+            if (fits >= 0.5).any():
+                answers.append(int(rows[(fits >= 0.5).argmax(), LABEL]))
+                truth.append(int(label))
+    return np.array(answers), np.array(truth)
 
 
 def _scores_and_fits(outputs: np.ndarray, targets: Sequence[Objects]) -> tuple[np.ndarray, np.ndarray]:

@@ -46,6 +46,9 @@ class DetectionTask(BaseTask):
     def target_in(self, target: Objects, region: Region) -> Objects:
         return seen_in(target, region)
 
+    def classes_in(self, target: Objects) -> set[int]:
+        return {box.label for box in target}
+
     @classmethod
     def known_models(cls) -> list[str]:
         from otx_opt_tasks.detection.models import LOADER
@@ -78,7 +81,7 @@ class DetectionTask(BaseTask):
 
     def loss(self, network: Network, outputs: Tensor, targets: Sequence[Objects]) -> Tensor:
         detector: Any = network.torch_module
-        return detector.loss(outputs, targets, network.preprocessing.input_size)
+        return detector.loss(outputs, targets, network.working_size)
 
     def distillation_loss(self, network: Network, outputs: Tensor, teacher: Tensor, temperature: float) -> Tensor:
         detector: Any = network.module
@@ -89,6 +92,13 @@ class DetectionTask(BaseTask):
     @classmethod
     def metrics(cls, label_schema: LabelSchemaEntity) -> Sequence[Metric]:
         return [MAP, MAP50]
+
+    @classmethod
+    def without_padding(cls, outputs: Outputs, description: Description, shown: Region) -> Outputs:
+        (height, width), boxes = description.preprocessing.input_size, np.array(outputs[0])
+        boxes[..., :4] *= (shown.right - shown.left, shown.bottom - shown.top) * 2
+        boxes[..., :4] += (shown.left * width, shown.top * height) * 2
+        return boxes, outputs[1]
 
     @classmethod
     def summarize(cls, outputs: Iterable[Outputs], targets: Sequence[Any], description: Description) -> np.ndarray:
@@ -115,6 +125,16 @@ class DetectionTask(BaseTask):
                 for row in rows[rows[:, SCORE] > description.settings["confidence_threshold"]]
             ]
         }
+
+    @classmethod
+    def script_decoding(cls, description: Description) -> str:
+        return """
+            rows, labels, (left, top, width, height) = outputs[0][0], outputs[1][0], boxed
+            shares = (rows[:, :4] / (STEPS["input_size"][::-1] * 2) - (left, top) * 2) / ((width, height) * 2)
+            boxes = (shares.clip(0, 1) * (image.size * 2)).round(1).tolist()
+            kept = np.flatnonzero(rows[:, 4] > INFO["settings"]["confidence_threshold"])
+            return {"objects": [{"label": NAMES[labels[i]], "score": float(rows[i, 4]), "box": boxes[i]} for i in kept]}
+        """
 
     @classmethod
     def caption(cls, prediction: dict[str, Any]) -> str:

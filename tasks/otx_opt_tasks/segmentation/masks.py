@@ -37,18 +37,27 @@ class Mask:
         stored = self.read()
         table = np.full(self.values[-1] + 1, IGNORED, np.int16)
         table[list(self.values)] = self.classes
-        return table[resampled(stored, size, self.region) if size else stored]
+        if not size:
+            return table[stored]
+        down, across = _shares(size, self.region)
+        is_padding = (np.abs(down - 0.5) > 0.5)[:, None] | (np.abs(across - 0.5) > 0.5)
+        return np.where(is_padding, np.int16(IGNORED), table[resampled(stored, size, self.region)])
 
 
 def resampled(values: np.ndarray, size: tuple[int, int], region: Region = Region()) -> np.ndarray:  # noqa: B008
     """Nearest neighbour, to this height and width."""
+    rows, columns = (
+        (shares * length).astype(int).clip(0, length - 1)
+        for shares, length in zip(_shares(size, region), values.shape, strict=True)
+    )
+    return values[rows][:, columns]
 
-    def places(count: int, start: float, end: float, length: int) -> np.ndarray:
-        return ((start + (np.arange(count) + 0.5) / count * (end - start)) * length).astype(int).clip(0, length - 1)
 
-    rows = places(size[0], region.top, region.bottom, values.shape[0])
-    columns = places(size[1], region.left, region.right, values.shape[1])
-    return values[rows][:, columns[::-1] if region.mirrored else columns]
+def _shares(size: tuple[int, int], region: Region) -> tuple[np.ndarray, np.ndarray]:
+    """Where the centres of that many rows and columns lie on the image."""
+    down, across = ((np.arange(count) + 0.5) / count for count in size)
+    down, across = region.top + down * (region.bottom - region.top), region.left + across * (region.right - region.left)
+    return down, across[::-1] if region.mirrored else across
 
 
 def read_mask(path: Path, colors: Colors) -> np.ndarray:

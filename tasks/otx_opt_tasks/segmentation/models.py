@@ -1,7 +1,7 @@
 """Builds segmenters from model specs."""
 
+import re
 from collections.abc import Mapping
-from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,13 @@ from otx_opt_tasks.common.families import (
     tensor_ending,
 )
 
+# smp's encoders that are normalized in another way. The library itself would ask the hub.
+_NOT_IMAGENETS = {
+    ("inception", "xception"): {"mean": (0.5,) * 3, "std": (0.5,) * 3},
+    ("dpn",): {"mean": (124 / 255, 117 / 255, 104 / 255), "std": (1 / (0.0167 * 255),) * 3},
+}
+_ONLY_MOVING = re.compile("Upsample|View|Reshape|Squeeze|Unsqueeze|Permute|Clone|Slice|ToCopy")
+
 
 class Segmenter(nn.Module):
     """Gives (images, classes, height, width) logits."""
@@ -33,18 +40,40 @@ class Segmenter(nn.Module):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model: nn.Module = model.model if isinstance(model, Segmenter) else model
+        self.activation: str | None = None
+        """The model's own last step, if that is to be undone: Sigmoid or Softmax."""
 
     def forward(self, images: Tensor) -> Tensor:
-        return _as_logits(self.model(images))
+        return _as_logits(self.model(images), self.activation)
+
+
+def _scores_in(outputs: Any) -> Tensor:
+    if isinstance(outputs, Mapping):
+        outputs = outputs["out" if "out" in outputs else "logits"]
+    return outputs[0] if isinstance(outputs, tuple | list) else outputs
 
 
 @torch.fx.wrap  # so that passes can trace the model
-def _as_logits(outputs: Any) -> Tensor:
-    if isinstance(outputs, Mapping):
-        outputs = outputs["out" if "out" in outputs else "logits"]
-    logits = outputs[0] if isinstance(outputs, tuple | list) else outputs
+def _as_logits(outputs: Any, activation: str | None) -> Tensor:
+    logits = _scores_in(outputs)
+    if activation:
+        chances = logits.float().clamp(1e-6, 1 - 1e-6)
+        logits = chances.log() - (1 - chances).log() if activation == "Sigmoid" else chances.log()
     # A single channel is the logit of the foreground.
     return torch.cat([torch.zeros_like(logits), logits], 1) if int(logits.shape[1]) == 1 else logits
+
+
+def undo_own_activation(network: Network) -> None:
+    """Autograd's record of one call shows whether the user's module ends in a sigmoid or a softmax."""
+    if not isinstance(network.module, Segmenter) or network.architecture["source"] != "python" or network.edits.resize:
+        return
+    with torch.enable_grad():
+        step = _scores_in(network.module.model(network.example_input().requires_grad_())).grad_fn
+    while step and _ONLY_MOVING.match(step.name()):
+        step = step.next_functions[0][0]
+    if step and (found := re.match("Sigmoid|Softmax", step.name())):
+        network.architecture["activation"] = network.module.activation = found[0]
+        network.key_notes.append(f"The model ends in a {found[0].lower()}. The result gives logits.")
 
 
 class Torchvision(Family):
@@ -116,7 +145,8 @@ class Smp(Family):
         weights = (True if encoder.startswith("tu-") else "imagenet") if pretrained else None
         with sources.fetching(f"smp:{architecture['name']}"):
             module = library.create_model(decoder, encoder, weights, classes=architecture["classes"])
-        config = getattr(getattr(module.encoder, "model", None), "pretrained_cfg", {})
+        own = (values for prefix, values in _NOT_IMAGENETS.items() if encoder.startswith(prefix))
+        config = next(own, getattr(getattr(module.encoder, "model", None), "pretrained_cfg", {}))
         preprocessing = Preprocessing.parse({key: config[key] for key in ("mean", "std") if key in config})
         preprocessing.antialias = False  # it is mostly trained with albumentations, which resizes by OpenCV
         return Network(module, preprocessing, architecture, shorter_side=ANY_SIZE)
@@ -147,9 +177,11 @@ def _exported_logits(graph: ov.Model, path: Path, _size: object) -> ov.Output:
     return logits.node.input_value(0) if logits.node.get_type_name() == "Softmax" else logits
 
 
-LOADER = Loader(
-    {"torchvision": Torchvision(), "smp": Smp()},
-    _own_network,
-    Segmenter,
-    partial(load_exported, raw_outputs=_exported_logits),
-)
+def _load_exported(path: Path) -> Network:
+    network = load_exported(path, _exported_logits)
+    if (known := network.label_schema) and len(known.labels) == network.output_shape()[1] - 1:
+        network.label_schema = LabelSchemaEntity.from_labels(["background", *known.names])  # Model API leaves it out
+    return network
+
+
+LOADER = Loader({"torchvision": Torchvision(), "smp": Smp()}, _own_network, Segmenter, _load_exported)

@@ -21,6 +21,7 @@ from otx_opt import (
     Options,
     Outputs,
     Region,
+    model_api_labels,
     some_of,
 )
 from otx_opt_tasks.segmentation import datasets, metrics
@@ -78,11 +79,16 @@ class SegmentationTask(BaseTask):
     def rebuild_module(self, architecture: dict[str, Any], own_model: str | nn.Module | None) -> nn.Module:
         from otx_opt_tasks.segmentation.models import LOADER
 
-        return LOADER.rebuild(architecture, own_model)
+        segmenter: Any = LOADER.rebuild(architecture, own_model)
+        segmenter.activation = architecture.get("activation")
+        return segmenter
 
     def count_classes(self, network: Network) -> int:
+        from otx_opt_tasks.segmentation.models import undo_own_activation
+
         if len(shape := network.output_shape()) != 4:
             raise InputError(f"The model's output has the shape {shape}. A segmenter gives (1, classes, H, W).")
+        undo_own_activation(network)
         return shape[1]
 
     def loss(self, network: Network, outputs: Tensor, targets: Sequence[Mask]) -> Tensor:
@@ -100,12 +106,22 @@ class SegmentationTask(BaseTask):
         return [metrics.MeanIoU(), metrics.MeanDice()]
 
     @classmethod
+    def without_padding(cls, outputs: Outputs, description: Description, shown: Region) -> Outputs:
+        def kept(length: int, start: float, end: float) -> slice:
+            first, last = (round((edge - start) / (end - start) * length) for edge in (0, 1))
+            return slice(min(first, length - 1), max(last, first + 1))
+
+        height, width = outputs[0].shape[2:]
+        return (outputs[0][..., kept(height, shown.top, shown.bottom), kept(width, shown.left, shown.right)],)
+
+    @classmethod
     def summarize(cls, outputs: Iterable[Outputs], targets: Sequence[Mask], description: Description) -> np.ndarray:
         return metrics.summarize((each[0][0] for each in outputs), targets, len(description.label_schema.labels))
 
     @classmethod
     def model_info(cls, description: Description) -> dict[str, str]:
-        return {"model_type": "Segmentation"}
+        # Model API takes the first class for the background, and counts its labels from the second.
+        return {"model_type": "Segmentation"} | model_api_labels(description.label_schema.names[1:])
 
     @classmethod
     def decode(cls, outputs: Outputs, description: Description, size: tuple[int, int]) -> dict[str, Any]:
@@ -116,6 +132,16 @@ class SegmentationTask(BaseTask):
             "classes": {names[each]: float(shares[each]) for each in np.argsort(-shares) if shares[each]},
             "mask": mask,
         }
+
+    @classmethod
+    def script_decoding(cls, description: Description) -> str:
+        return """
+            classes, (left, top, width, height) = outputs[0][0].argmax(0), boxed
+            down = (top + (np.arange(image.height) + 0.5) / image.height * height) * classes.shape[0]
+            across = (left + (np.arange(image.width) + 0.5) / image.width * width) * classes.shape[1]
+            mask = classes[down.astype(int)][:, across.astype(int)]  # the class of each of the image's pixels
+            return {"classes": {NAMES[each]: float((mask == each).mean()) for each in np.unique(mask)}}
+        """
 
     @classmethod
     def caption(cls, prediction: dict[str, Any]) -> str:

@@ -20,13 +20,15 @@ def load_network(template: ModelTemplate, new_head: int | None) -> Network:
     if path := exported_file(template):
         return load_exported(path, _exported_scores)
 
-    state = read_weights(Path(weights)) if weights else None
+    notes: list[str] = []
+    state = read_weights(Path(weights), notes) if weights else None
     if isinstance(model, nn.Module):
         source, network = Source(), own_network(model)
     else:
         source, name = _source_of(model)
         network = source.build(name, pretrained=state is None, training=new_head is not None)
     module = network.torch_module
+    network.key_notes += notes
 
     heads = {}
     if state is not None:

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from statistics import fmean
 from typing import Any
 
 from torch import Tensor, nn
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from otx_opt import InputError, LabelEntity, LabelSchemaEntity, Network, Preprocessing, unknown_name
 from otx_opt_tasks.classification.models.open_mmlab import build_from_config
 from otx_opt_tasks.common import sources
+from otx_opt_tasks.common.hf_processor import follow_processor
 from otx_opt_tasks.common.sources import fetching, import_transformers
 
 State = dict[str, Tensor]
@@ -101,7 +103,7 @@ class HuggingFace(Source):
             else:
                 module = builder.from_config(config, trust_remote_code=False)
         architecture = {"source": "hf", "name": name, "config": config.to_json_string()}
-        return Network(module, _hf_preprocessing(processor), architecture, sources.hf_labels(config))
+        return follow_processor(Network(module, Preprocessing(), architecture, sources.hf_labels(config)), processor)
 
     def rebuild(self, architecture: Mapping[str, Any]) -> nn.Module:
         config = sources.stored_hf_config(architecture["config"])
@@ -152,20 +154,26 @@ def own_network(module: nn.Module, name: str | None = None) -> Network:
     module = sources.own_copy(module)
     architecture = {"source": "python", "name": name or type(module).__name__}
     if hasattr(module, "pretrained_cfg"):
-        return Network(module, _timm_preprocessing(module), architecture)
-    first = next((layer for layer in module.modules() if isinstance(layer, nn.Conv2d)), None)
-    grey = Preprocessing(mean=(0.449,), std=(0.226,)) if first and first.in_channels == 1 else None
-    return Network(module, grey or Preprocessing(), architecture, has_own_preprocessing=False)
+        return Network(module, _timm_preprocessing(module), architecture, takes_unknown_size=True)
+    steps = Preprocessing(mean=(0.449,), std=(0.226,)) if _is_grey(module) else Preprocessing()
+    return Network(module, steps, architecture, has_own_preprocessing=False, takes_unknown_size=True)
+
+
+def _is_grey(module: nn.Module) -> bool:
+    return next((layer.in_channels == 1 for layer in module.modules() if isinstance(layer, nn.Conv2d)), False)
 
 
 def _timm_preprocessing(module: nn.Module) -> Preprocessing:
     from timm.data import resolve_model_data_config
 
+    # That config is of the published weights, and knows nothing of `img_size` and `in_chans`.
     config = resolve_model_data_config(module)
+    built_for = getattr(getattr(module, "patch_embed", None), "img_size", None)
+    mean, std = ((round(fmean(config[key]), 3),) if _is_grey(module) else config[key] for key in ("mean", "std"))
     return Preprocessing(
-        input_size=config["input_size"][1:],
-        mean=config["mean"],
-        std=config["std"],
+        input_size=built_for or config["input_size"][1:],
+        mean=mean,
+        std=std,
         resize="stretch" if config["crop_mode"] == "squash" else "crop",
         crop_pct=min(config["crop_pct"], 1),
         interpolation=config["interpolation"],
@@ -179,20 +187,3 @@ def _imagenet_labels(module: nn.Module) -> LabelSchemaEntity | None:
         return None
     info = ImageNetInfo(subset)
     return LabelSchemaEntity([LabelEntity(name, info.label_name_to_description(name)) for name in info.label_names()])
-
-
-def _hf_preprocessing(processor: Any) -> Preprocessing:
-    size = dict(processor.size)
-    edge = size.get("shortest_edge")
-    resized = (edge, edge) if edge else (size["height"], size["width"])
-    final, crop_pct, stretch = resized, 1.0, not edge
-    if getattr(processor, "do_center_crop", False):
-        crop = dict(processor.crop_size)
-        final = (crop["height"], crop["width"])
-        crop_pct = min(final[0] / resized[0], 1)
-    if getattr(processor, "crop_pct", None):
-        # ConvNeXt's processor, which ResNets use too, crops only below 384 pixels.
-        stretch = bool(edge and edge >= 384)
-        crop_pct = 1 if stretch else processor.crop_pct
-    sizing = {"input_size": final, "resize": "stretch" if stretch else "crop", "crop_pct": crop_pct}
-    return Preprocessing.parse(sizing | sources.hf_pixel_steps(processor))

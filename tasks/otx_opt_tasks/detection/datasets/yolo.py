@@ -5,6 +5,8 @@ from collections import defaultdict
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+import numpy as np
+
 from otx_opt import (
     DataFolder,
     DatasetEntity,
@@ -56,9 +58,13 @@ def read(folder: DataFolder, files: list[Path]) -> DatasetEntity:
             raise InputError(f"{labelled[image]} and {path} are both for {image}. Keep one.")
 
     collector, splits = Collector(folder), _splits(folder, config, described)
+    rows = {image: _rows(labelled[image]) for images in splits.values() for image in images if image in labelled}
+    has_keypoints = "kpt_shape" in config or _are_poses([values for own in rows.values() for _, _, values in own])
     for subset, images in splits.items():
         for image in images:
-            collector.add_shares(image, subset, _annotations(labelled[image], names) if image in labelled else ())
+            collector.add_shares(
+                image, subset, [_annotation(*row, names, has_keypoints) for row in rows.get(image, ())]
+            )
     if bare := [image for images in splits.values() for image in images if image not in labelled]:
         folder.notes.append(f"{len(bare)} images have no label file, and count as empty: {folder.listing(bare)}.")
     return collector.dataset(names)
@@ -126,22 +132,40 @@ def _images_at(folder: DataFolder, place: str, subset: Subset) -> list[Path]:
     return []
 
 
-def _annotations(path: Path, names: list[str] | None) -> list[Annotation]:
-    found: list[Annotation] = []
-    for number, line in enumerate(read_text(path).splitlines(), 1):
-        if not (row := Row(path, number, line.split())).cells:
-            continue
-        label, *values = (row.number(column) for column in range(len(row.cells)))
-        if len(values) < 4 or len(values) % 2:
-            raise row.error(f"it has {len(row.cells)} numbers. Valid: `class x y width height`, or a polygon")
-        if max(values) > _SLACK:
-            raise row.error(f"{max(values):g} is not a share of the image's size, between 0 and 1")
-        if label != int(label) or not 0 <= label < (len(names) if names else MOST_CLASSES):
-            raise row.error(
-                f"there is no class {label:g}. They count from 0" + (f" to {len(names) - 1}" if names else "")
-            )
-        x, y, width, height = values[:4]
-        box = (x - width / 2, y - height / 2, x + width / 2, y + height / 2)
-        outline = (min(values[::2]), min(values[1::2]), max(values[::2]), max(values[1::2]))
-        found.append((box if len(values) == 4 else outline, int(label), False))
-    return found
+def _rows(path: Path) -> list[tuple[Row, float, list[float]]]:
+    """Each with its class and its other numbers."""
+    rows = (Row(path, number, line.split()) for number, line in enumerate(read_text(path).splitlines(), 1))
+    return [
+        (row, row.number(0), [row.number(column) for column in range(1, len(row.cells))]) for row in rows if row.cells
+    ]
+
+
+def _are_poses(lines: list[list[float]]) -> bool:
+    """A pose is a box and then keypoints, as many in every line. A polygon's first corners do not make such a box."""
+    if len({len(values) for values in lines}) != 1 or len(lines[0]) <= 4:
+        return False
+    numbers = np.array(lines)
+    centres, halves, rest = numbers[:, None, :2], numbers[:, None, 2:4] / 2, numbers[:, 4:]
+    if rest.shape[1] % 3 == 0 and np.isin(rest[:, 2::3], (0, 1, 2)).all():  # each has a visibility
+        return True
+    if rest.shape[1] % 2 or (np.abs(centres - 0.5) + halves > _SLACK - 0.5).any():
+        return False
+    points = rest.reshape(len(lines), -1, 2)
+    is_inside = (np.abs(points - centres) <= halves + _SLACK - 1).all(2) | (points == 0).all(2)
+    return bool(is_inside.mean() >= 0.95)
+
+
+def _annotation(
+    row: Row, label: float, values: list[float], names: list[str] | None, has_keypoints: bool
+) -> Annotation:
+    values = values[:4] if has_keypoints else values
+    if len(values) < 4 or len(values) % 2:
+        raise row.error(f"it has {len(row.cells)} numbers. Valid: `class x y width height`, a pose, or a polygon")
+    if max(values) > _SLACK:
+        raise row.error(f"{max(values):g} is not a share of the image's size, between 0 and 1")
+    if label != int(label) or not 0 <= label < (len(names) if names else MOST_CLASSES):
+        raise row.error(f"there is no class {label:g}. They count from 0" + (f" to {len(names) - 1}" if names else ""))
+    x, y, width, height = values[:4]
+    box = (x - width / 2, y - height / 2, x + width / 2, y + height / 2)
+    outline = (min(values[::2]), min(values[1::2]), max(values[::2]), max(values[1::2]))
+    return box if len(values) == 4 else outline, int(label), False

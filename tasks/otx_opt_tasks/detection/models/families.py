@@ -22,6 +22,7 @@ from otx_opt_tasks.common.families import (
     needs_training,
     tensor_ending,
 )
+from otx_opt_tasks.common.hf_processor import follow_processor
 from otx_opt_tasks.detection.models.queries import WITH_EMPTY_CLASS
 
 _CLASS_LAYER = "head.classification_head.cls_logits.weight"
@@ -32,7 +33,10 @@ def torchvision_network(module: Any, architecture: Architecture) -> Network:
     steps = module.transform
     size = steps.fixed_size[::-1] if steps.fixed_size else (steps.min_size[-1],) * 2
     preprocessing = Preprocessing(input_size=size, mean=steps.image_mean, std=steps.image_std, antialias=False)
-    return Network(module, preprocessing, architecture, shorter_side=None if steps.fixed_size else size)
+    network = Network(module, preprocessing, architecture)
+    if not steps.fixed_size:
+        network.shorter_side, network.largest_size = size, (steps.max_size,) * 2
+    return network
 
 
 class Torchvision(Family):
@@ -55,10 +59,13 @@ class Torchvision(Family):
 
     def fitting(self, name: str, state: State, source: object) -> Network:
         layer, anchors = self._HEADS[self._checked(name)]
-        architecture = {"name": name, "classes": len(tensor_ending(state, layer, source)) // anchors}
+        architecture: Architecture = {"name": name, "classes": len(tensor_ending(state, layer, source)) // anchors}
         if name.startswith("ssdlite"):
             # Built on ImageNet's weights, as most people fine-tune it, its backbone ends twice as wide.
             architecture["wide"] = len(tensor_ending(state, "backbone.features.1.3.0.weight", source)) > 480
+        if name == "retinanet_resnet50_fpn" and not any(key.endswith("num_batches_tracked") for key in state):
+            # Its published weights, and so what is fine-tuned from them, have frozen norms with an eps of 0.
+            architecture["eps"] = 1e-12
         network = torchvision_network(self.build(architecture), architecture)
         load_fitting(network.torch_module, state, source)
         if len(names := models.get_model_weights(name).DEFAULT.meta["categories"]) == architecture["classes"]:
@@ -68,6 +75,9 @@ class Torchvision(Family):
     def build(self, architecture: Architecture) -> nn.Module:
         name, classes = self._checked(architecture["name"]), architecture["classes"]
         module = models.get_model(name, weights=None, weights_backbone=None, num_classes=classes)
+        for layer in module.modules():
+            if isinstance(layer, nn.BatchNorm2d):
+                layer.eps = architecture.get("eps", layer.eps)
         if architecture.get("wide"):
             norm = lambda channels: nn.BatchNorm2d(channels, eps=0.001, momentum=0.03)  # noqa: E731
             backbone = models.mobilenet_v3_large(norm_layer=norm)
@@ -126,7 +136,7 @@ class Timm(Family):
             head=FCOSHead(self._WIDTH, 1, architecture["classes"], num_convs=2),
         )
         network = torchvision_network(module, architecture)
-        network.shorter_side = ANY_SIZE
+        network.shorter_side, network.largest_size = ANY_SIZE, None
         return network
 
 
@@ -168,14 +178,8 @@ class HuggingFace(Family):
             )
         if missing := [key for key in loading["missing_keys"] if "num_batches_tracked" not in key]:
             raise InputError(f"{source} has no weights for {min(missing)}, so it is not this detector, trained.")
-        size: Any = dict(processor.size)
-        sides = (size["height"], size["width"]) if size.get("height") else None
-        shorter = size.get("shortest_edge") or size.get("max_height")
-        preprocessing = Preprocessing.parse({"input_size": sides or shorter} | sources.hf_pixel_steps(processor))
         architecture = {"name": name, "classes": config.num_labels, "config": config.to_json_string(use_diff=False)}
-        network = Network(module, preprocessing, architecture, sources.hf_labels(config))
-        network.shorter_side = None if sides else (shorter, shorter)
-        return network
+        return follow_processor(Network(module, Preprocessing(), architecture, sources.hf_labels(config)), processor)
 
 
 def _class_layer(state: State, source: object) -> str:

@@ -1,0 +1,49 @@
+"""A smaller input or a closer crop, made inside the model so that it still takes the original's input."""
+
+from typing import Any
+
+from pydantic import BaseModel
+from torch import Tensor, nn
+
+_ATTRIBUTE = "_otx_opt_resize"
+
+
+class InnerResize(BaseModel, frozen=True):
+    size: tuple[int, int]
+    """What the first layer reads."""
+    margins: tuple[int, int] = (0, 0)
+    """The rows and the columns that are cut from each side first."""
+    output_size: tuple[int, int] | None = None
+    """For outputs that are maps: the size that they had without this."""
+
+    def shrink(self, images: Tensor) -> Tensor:
+        """Without smoothing, which would take several times as long. The model is fitted on this same resize."""
+        rows, columns = (slice(margin, -margin or None) for margin in self.margins)
+        cropped = images[:, :, rows, columns] if any(self.margins) else images
+        return nn.functional.interpolate(cropped, self.size, mode="bilinear")
+
+
+def set_resize(module: nn.Module, resize: InnerResize | None) -> None:
+    """By hooks, so that the module keeps its class and its tensors their names."""
+    if resize and not hasattr(module, _ATTRIBUTE):
+        module.register_forward_pre_hook(_shrink_inputs)
+        module.register_forward_hook(_enlarge_outputs)
+    if resize or hasattr(module, _ATTRIBUTE):
+        setattr(module, _ATTRIBUTE, resize)
+
+
+def inner_input(module: nn.Module, images: Tensor) -> Tensor:
+    """What `forward` gets when the module is called. Tools that call `forward` themselves need this."""
+    resize: InnerResize | None = getattr(module, _ATTRIBUTE, None)
+    return resize.shrink(images) if resize else images
+
+
+def _shrink_inputs(module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    return inner_input(module, inputs[0]), *inputs[1:]
+
+
+def _enlarge_outputs(module: nn.Module, _inputs: object, outputs: Any) -> Any:
+    resize: InnerResize | None = getattr(module, _ATTRIBUTE)
+    if resize and resize.output_size:
+        return nn.functional.interpolate(outputs, resize.output_size, mode="bilinear")
+    return outputs
