@@ -37,8 +37,8 @@ def peer_python(folder: Path) -> Path:
     return folder / "bin/python"
 
 
-def by_model_api(python: Path, entity: Path, images: Sequence[Path]) -> list[dict]:
-    done = subprocess.run([python, EXAMPLE, entity / "openvino.xml", *images], check=True, capture_output=True)
+def by_model_api(python: Path, folder: Path, images: Sequence[Path]) -> list[dict]:
+    done = subprocess.run([python, EXAMPLE, folder / "openvino.xml", *images], check=True, capture_output=True)
     return [json.loads(line) for line in done.stdout.splitlines()[-len(images) :]]
 
 
@@ -86,7 +86,9 @@ def main() -> None:
             score = by_pycocotools(python, annotations, images, rows, given.out / "detections.json")
             cells = ["DETR's FP32 mAP: ours, pycocotools'", f"{entity.report.baseline.score:.2f}, {score:.2f}"]
         else:
-            ours, theirs = list(otx_opt.predict(entity, images)), by_model_api(python, entity.folder, images)
+            if not (folder := given.out / f"{name}-photo").exists():
+                otx_opt.export(entity, folder, embed_preprocessing=True)
+            ours, theirs = list(otx_opt.predict(entity, images)), by_model_api(python, folder, images)
             share, what = (share_of_same_objects, "objects") if case == "bccd" else (share_of_same_pixels, "pixels")
             cells = [f"Model API on {case}: {what} that agree with `predict`", f"{share(ours, theirs):.1%}"]
         write_row("agreement", cells)

@@ -14,9 +14,8 @@ import numpy as np
 import torch
 import torch_pruning
 
-from otx_opt import ModelTemplate, Network, Preprocessing, TaskEnvironment
+from otx_opt import Description, LabelSchemaEntity, ModelTemplate, Network, Preprocessing, TaskEnvironment
 from otx_opt.data.loader import View
-from otx_opt.deploy.timing import time_interleaved
 from otx_opt_tasks.classification import ClassificationTask
 
 SIZES = (192, 160, 128)
@@ -54,11 +53,12 @@ def main() -> None:
     original, bench = ClassificationTask(TaskEnvironment()).load_network(template), Bench(data / "flowers")
     score = bench.score(original.export(), original.preprocessing)
     plain, _ = kept(given.out / "nncf-resnet18", lambda: bench.plain_int8(original.export(), original.preprocessing))
+    Description("classification", LabelSchemaEntity([]), original.preprocessing).write(plain, {})
 
     def compare(title: str, name: str, make: Callable[[], Network], preprocessing: Preprocessing) -> None:
         graph, seconds = kept(given.out / name, lambda: bench.plain_int8(make().export(), preprocessing))
         drop = score - bench.score(graph, preprocessing)
-        _, timing = time_interleaved([plain, graph], TIMING_SECONDS / 2)
+        _, (timing, _) = bench.time([plain, graph], TIMING_SECONDS / 2)
         write_row("by hand", [title, f"{drop:.1f}", f"{timing.speedup:.2f}x", f"{seconds:.0f} s"])
 
     for case in given.cases:

@@ -5,9 +5,8 @@ from functools import partial
 from pathlib import Path
 
 import otx_opt
-from benchmarks.harness import TIMING_SECONDS, Bench, Run, arguments, kept, remembered, run_job, write_row
+from benchmarks.harness import Bench, Run, arguments, kept, remembered, run_job, write_row
 from otx_opt import Description
-from otx_opt.deploy.timing import time_interleaved
 
 TRAINING = ["learning_parameters.batch_size=8", "learning_parameters.horizontal_flip=true"]
 TRAINING += ["learning_parameters.enable_early_stopping=false", "preprocessing.input_size=256x320"]
@@ -53,10 +52,10 @@ def main() -> None:
         preprocessing = Description.read(run.baseline).preprocessing
         quantize = partial(bench.plain_int8, run.baseline, preprocessing, transformer=not epochs)
         peer, _ = kept(given.out / f"nncf-{name}", quantize)
+        _, (ours, _), (theirs, precision) = bench.time([run.baseline, run.model, peer])
         peer_drop = report.baseline.score - remembered(
-            given.out / f"nncf-{name}/score.json", partial(bench.score, peer)
+            given.out / f"nncf-{name}/score.json", partial(bench.score, peer, None, precision)
         )
-        _, ours, theirs = time_interleaved([run.baseline, run.model, peer], TIMING_SECONDS)
         chosen = f"`{report.candidate}`" + ("" if report.verdict == "accepted" else " (not met)")
         cells = [f"{report.baseline.score:.1f}", f"{peer_drop:.1f}, {theirs.speedup:.2f}x"]
         cells += [f"{report.drop:.1f}, {ours.speedup:.2f}x", f"{report.expected_drop:.1f}"]

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import otx_opt  # isort: skip (it turns telemetry off, so it comes before nncf and openvino)
@@ -19,7 +19,9 @@ from PIL import Image
 from otx_opt.data.loader import ImageLoader
 from otx_opt.data.splits import make_splits
 from otx_opt.deploy.ir import save_model
-from otx_opt.deploy.runtime import CompiledModel
+from otx_opt.deploy.runtime import CompiledModel, Deployment, precisions_for
+from otx_opt.deploy.timing import Timer, Timing
+from otx_opt.entities.report import InferencePrecision
 from otx_opt.plugins import TASKS
 
 PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
@@ -120,23 +122,37 @@ class Bench:
         model_type = nncf.ModelType.TRANSFORMER if transformer else None
         return nncf.quantize(graph, self.calibration(preprocessing), model_type=model_type)
 
+    def time(
+        self, graphs: Sequence[ov.Model], seconds: float = TIMING_SECONDS
+    ) -> list[tuple[Timing, InferencePrecision]]:
+        """Each at its faster precision, interleaved, on validation images. Speed-ups are over the first."""
+        steps, precisions = otx_opt.Description.read(graphs[0]).preprocessing, precisions_for(graphs[0])
+        ways, images = [], []
+        for graph in graphs:
+            own = steps.changed(input_size=list(graph.input(0).shape)[2:])
+            ways += [Deployment(graph, each) for each in precisions]
+            images += [list(self._loader.inputs(self.splits.validation[:8], own))] * len(precisions)
+        timings = iter(Timer().compare(ways, seconds, images=images))
+        fastest = [max(((next(timings), each) for each in precisions), key=lambda way: way[0].speedup) for _ in graphs]
+        return [(replace(each, speedup=each.speedup / fastest[0][0].speedup), way) for each, way in fastest]
+
     def score(
         self,
         graph: ov.Model,
         preprocessing: otx_opt.Preprocessing | None = None,
-        items: Sequence[otx_opt.DatasetItemEntity] = (),
+        precision: InferencePrecision = "f32",
     ) -> float:
         """A graph that carries no description needs `preprocessing`, and has the data's own classes."""
         if preprocessing:
             description = otx_opt.Description(self._task.name, self._dataset.label_schema, preprocessing)
-            items = items or self.splits.validation
+            items = self.splits.validation
         else:
             description = otx_opt.Description.read(graph)
             matched = self._task.match_labels(
                 self._dataset, description.label_schema, len(description.label_schema.labels)
             )
             items = matched.get_subset(otx_opt.Subset.VALIDATION).items
-        outputs = map(CompiledModel(graph).outputs, self._loader.inputs(items, description.preprocessing))
+        outputs = map(CompiledModel(graph, precision).outputs, self._loader.inputs(items, description.preprocessing))
         targets = [item.target for item in items]
         metric = self._task.metric_named(None, description.label_schema)
         return metric.score(self._task.summarize(outputs, targets, description), targets)

@@ -3,9 +3,8 @@
 from functools import partial
 from pathlib import Path
 
-from benchmarks.harness import TIMING_SECONDS, Bench, arguments, flowers_model, kept, run_job, write_row, write_tenfold
+from benchmarks.harness import Bench, arguments, flowers_model, kept, run_job, write_row, write_tenfold
 from otx_opt import Description
-from otx_opt.deploy.timing import time_interleaved
 
 # Title, spec, dataset, and the flags that first fine-tune it there.
 MODELS = {
@@ -70,9 +69,9 @@ def main() -> None:
         flags = ["--data", folder, "--preset", preset, "--max-drop", budget, "--time-limit", limit]
         run = run_job([*model, *flags], given.out / case)
         preprocessing = Description.read(run.baseline).preprocessing
-        quantize = partial(Bench(folder).plain_int8, run.baseline, preprocessing, transformer="deit" in name)
+        quantize = partial((bench := Bench(folder)).plain_int8, run.baseline, preprocessing, transformer="deit" in name)
         peer, _ = kept(given.out / f"nncf-{name}", quantize)
-        _, ours, theirs = time_interleaved([run.baseline, run.model, peer], TIMING_SECONDS)
+        _, (ours, _), (theirs, _) = bench.time([run.baseline, run.model, peer])
         report = run.report
         chosen = f"`{report.candidate}`" + ("" if report.verdict == "accepted" else " (not met)")
         job = f"{title}, `{preset}`, budget {budget}, {limit}"

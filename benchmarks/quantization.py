@@ -7,7 +7,6 @@ import time
 from pathlib import Path
 
 from benchmarks.harness import (
-    TIMING_SECONDS,
     Bench,
     arguments,
     flowers_model,
@@ -24,7 +23,6 @@ import openvino as ov
 
 from otx_opt import Description, Preprocessing
 from otx_opt.data.loader import ImageLoader
-from otx_opt.deploy.timing import time_interleaved
 
 IMAGENET_MODELS = {
     "resnet18": ("ResNet-18", "timm:resnet18.a1_in1k"),
@@ -39,13 +37,17 @@ VIT_VALIDATION_IMAGES = 250
 def compare(title: str, model: list[object], folder: Path, out: Path, *, accuracy_control: bool = False) -> None:
     run = run_job([*model, "--data", folder, "--max-drop", 1], out)
     report, bench, preprocessing = run.report, Bench(folder), Description.read(run.baseline).preprocessing
-    peers = [bench.plain_int8(run.baseline, preprocessing)]
+    peers = [bench.plain_int8(run.baseline, preprocessing, transformer="ViT" in title)]
     if accuracy_control:
         started = time.monotonic()
         peers.append(with_accuracy_control(run.baseline, bench, preprocessing))
         seconds = time.monotonic() - started
-    drops = [report.baseline.score - bench.score(peer, preprocessing) for peer in peers]
-    baseline, ours, *timings = time_interleaved([run.baseline, run.model, *peers], TIMING_SECONDS)
+    (baseline, _), (ours, _), *theirs = bench.time([run.baseline, run.model, *peers])
+    timings, precisions = zip(*theirs, strict=True)
+    drops = [
+        report.baseline.score - bench.score(peer, preprocessing, way)
+        for peer, way in zip(peers, precisions, strict=True)
+    ]
 
     missed = "" if report.verdict == "accepted" else " (not met)"
     cells = [
