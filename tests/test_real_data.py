@@ -239,7 +239,8 @@ def test_mases_files_run_on_the_flowers(file, tmp_path):
     report = otx_opt.transform("timm:resnet18.a1_in1k", tmp_path, file, **job).report
     print(f"{report.baseline.score:.1f} to {report.optimized.score:.1f}")
     assert (report.speedup is None) == (file.stem != "stat")
-    assert (report.lineage()[-1].distance > 1e-3) == (file.stem != "stat")
+    # An unchanged model has a little distance too, where it runs in 16 bits by default.
+    assert (report.lineage()[-1].distance > 0.01) == (file.stem != "stat")
 
 
 def test_weights_come_from_the_hub(tmp_path):
