@@ -12,7 +12,7 @@ from benchmarks.harness import arguments, write_row
 import numpy as np
 
 import otx_opt
-from otx_opt.deploy.deployed import DeployedModel
+from otx_opt.runtimes.deployed import DeployedModel
 from otx_opt_tasks.detection import DetectionTask
 from otx_opt_tasks.detection.boxes import overlaps
 

@@ -18,11 +18,11 @@ from PIL import Image
 
 from otx_opt.data.loader import ImageLoader
 from otx_opt.data.splits import make_splits
-from otx_opt.deploy.ir import save_model
-from otx_opt.deploy.runtime import CompiledModel, Deployment, precisions_for
-from otx_opt.deploy.timing import Timer, Timing
 from otx_opt.entities.report import InferencePrecision
 from otx_opt.plugins import TASKS
+from otx_opt.runtimes.ir import save_model
+from otx_opt.runtimes.openvino import CompiledModel, Deployment, precisions_for
+from otx_opt.runtimes.timing import Timer, Timing
 
 PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
 CALIBRATION_IMAGES = 300

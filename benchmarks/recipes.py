@@ -15,8 +15,8 @@ import numpy as np
 import torch
 
 import otx_opt
-from otx_opt.deploy.runtime import layer_name
 from otx_opt.runner.runner import Runner
+from otx_opt.runtimes.openvino import layer_name
 
 BEANS_ARGS = "stabilization_epochs=2,pruning_epochs=2,finetuning_epochs=2,init_lr=0.0005,final_lr=0.0001"
 STEPS = 24

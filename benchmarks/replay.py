@@ -18,18 +18,18 @@ import numpy as np
 import otx_opt
 from otx_opt import Hyperparameters, ModelEntity, ModelTemplate, OptimizationType, Subset, TaskEnvironment, demo
 from otx_opt.data.splits import shuffled
-from otx_opt.deploy.runtime import Deployment
 from otx_opt.entities.report import Candidate
-from otx_opt.modifiers.pruning import PruningSearch
-from otx_opt.modifiers.pruning.forecast import Point
+from otx_opt.gate.model_store import BASELINE
+from otx_opt.gate.scoring import Reference, Scoring
+from otx_opt.gate.standings import Goal, Standings
 from otx_opt.modifiers.pruning.planning import Plan
-from otx_opt.modifiers.pruning.search import Search
-from otx_opt.modifiers.pruning.strategy import Attempt, Step, Strategy
 from otx_opt.modifiers.quantization import Quantize
 from otx_opt.modifiers.quantization.precedent import Precedent
-from otx_opt.search.model_store import BASELINE
-from otx_opt.search.scoring import Reference, Scoring
-from otx_opt.search.standings import Goal, Standings
+from otx_opt.runtimes.openvino import Deployment
+from otx_opt.search.budgeted import Search
+from otx_opt.search.forecast import Point
+from otx_opt.search.options import PruningSearch
+from otx_opt.search.strategy import Attempt, Step, Strategy
 from otx_opt_tasks.classification import ClassificationTask
 
 JOBS = 200

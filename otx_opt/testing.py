@@ -14,13 +14,13 @@ import torch
 
 import otx_opt
 from otx_opt import ModelEntity, OptimizationMethod, Subset
-from otx_opt.deploy import timing
-from otx_opt.deploy.counting_timer import CountingTimer
-from otx_opt.deploy.deployed import DeployedModel
-from otx_opt.deploy.ir import entity_model
+from otx_opt.entrypoints.modes import RunResult
 from otx_opt.network.storage import restore_network
 from otx_opt.plugins import TASKS
-from otx_opt.verbs.modes import RunResult
+from otx_opt.runtimes import timing
+from otx_opt.runtimes.counting_timer import CountingTimer
+from otx_opt.runtimes.deployed import DeployedModel
+from otx_opt.runtimes.ir import entity_model
 
 _SEARCH = "recipe.stages.search.modifiers.pruning_search"
 _ANY_DROP = 100

@@ -12,9 +12,9 @@ import pytest
 import safetensors.torch
 
 import otx_opt
-from otx_opt.deploy import timing
-from otx_opt.deploy.counting_timer import CountingTimer
 from otx_opt.runner.runner import Runner
+from otx_opt.runtimes import timing
+from otx_opt.runtimes.counting_timer import CountingTimer
 from tests import tiny
 
 timing.timer = CountingTimer()

@@ -11,7 +11,7 @@ from PIL import Image
 
 import otx_opt
 from otx_opt import BudgetNotMet, InputError
-from otx_opt.deploy.ir import entity_model
+from otx_opt.runtimes.ir import entity_model
 from otx_opt.testing import TaskContract
 from tests import shapes, tiny
 from tests import test_layouts as layouts

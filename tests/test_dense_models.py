@@ -15,9 +15,9 @@ from torchvision.transforms.functional import to_tensor
 
 from otx_opt import Description, InputError, LabelSchemaEntity, ModelTemplate, TaskEnvironment
 from otx_opt.data.transform import normalize, to_pixels
-from otx_opt.deploy.ir import finished
-from otx_opt.deploy.runtime import CompiledModel
 from otx_opt.network.storage import network_state, restore_module
+from otx_opt.runtimes.ir import finished
+from otx_opt.runtimes.openvino import CompiledModel
 from otx_opt_tasks.detection import DetectionTask
 from otx_opt_tasks.detection.boxes import Box
 from otx_opt_tasks.detection.models.families import Torchvision

@@ -10,8 +10,8 @@ import yaml
 
 import otx_opt
 from otx_opt import InputError, LabelSchemaEntity, ModelEntity
-from otx_opt.deploy.ir import read_model
 from otx_opt.report.html import render_html
+from otx_opt.runtimes.ir import read_model
 from tests import tiny
 
 

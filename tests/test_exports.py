@@ -12,7 +12,7 @@ from torch import nn
 
 import otx_opt
 from otx_opt import BudgetNotMet, InputError, ModelEntity
-from otx_opt.deploy.runtime import CompiledModel
+from otx_opt.runtimes.openvino import CompiledModel
 from tests import tiny
 
 SPARSIFY = """\

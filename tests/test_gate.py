@@ -3,7 +3,7 @@ import pytest
 
 from otx_opt import InputError
 from otx_opt.entities.report import Candidate
-from otx_opt.search.standings import Goal, Standings
+from otx_opt.gate.standings import Goal, Standings
 from otx_opt_tasks.classification.accuracy import Accuracy, softmax
 
 METRIC = Accuracy()

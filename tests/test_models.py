@@ -12,8 +12,8 @@ import transformers
 import otx_opt
 from otx_opt import InputError, ModelTemplate, TaskEnvironment
 from otx_opt.data.transform import normalize, to_pixels
-from otx_opt.deploy.runtime import CompiledModel
 from otx_opt.network.storage import network_state, restore_module
+from otx_opt.runtimes.openvino import CompiledModel
 from otx_opt_tasks.classification import ClassificationTask
 from tests import tiny
 

@@ -7,10 +7,10 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from otx_opt import InputError
-from otx_opt.deploy.runtime import CompiledModel
 from otx_opt.modifiers.passes.number_formats import formats_in
 from otx_opt.modifiers.passes.rounding import Rounding
-from otx_opt.network.export import convert
+from otx_opt.network.conversion import convert
+from otx_opt.runtimes.openvino import CompiledModel
 
 
 def number_format(name, **fields):

@@ -7,7 +7,6 @@ import transformers
 from torch import nn
 
 from otx_opt import Network
-from otx_opt.deploy.runtime import CompiledModel, Deployment, layer_name
 from otx_opt.modifiers.pruning.blocks import find_blocks, remove_blocks
 from otx_opt.modifiers.pruning.factoring import RankStudy, factor_layers, find_factorable
 from otx_opt.modifiers.pruning.groups import find_groups, remove_channels
@@ -18,6 +17,7 @@ from otx_opt.modifiers.pruning.refit import Refit
 from otx_opt.modifiers.pruning.sensitivity import observe
 from otx_opt.modifiers.pruning.shrinking import steady_profile
 from otx_opt.network.storage import load_state, network_state
+from otx_opt.runtimes.openvino import CompiledModel, Deployment, layer_name
 from tests import tiny
 
 

@@ -9,12 +9,12 @@ from torch import nn
 
 import otx_opt
 from otx_opt import BudgetNotMet, Network
-from otx_opt.deploy.ir import entity_model
-from otx_opt.deploy.runtime import CompiledModel, default_float_type, layer_name
 from otx_opt.modifiers.quantization.channel_ranges import with_channel_ranges
 from otx_opt.modifiers.quantization.float_layers import Rewiring
 from otx_opt.modifiers.quantization.linear_layers import as_convolutions, token_layers
 from otx_opt.modifiers.quantization.post_training import is_transformer
+from otx_opt.runtimes.ir import entity_model
+from otx_opt.runtimes.openvino import CompiledModel, default_float_type, layer_name
 from tests import tiny
 
 INPUTS = list(np.random.default_rng(0).standard_normal((12, 1, 3, 32, 32), np.float32))

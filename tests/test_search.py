@@ -6,8 +6,8 @@ import torch
 
 import otx_opt
 from otx_opt import BudgetNotMet, InputError, OptimizationMethod
-from otx_opt.deploy.runtime import CompiledModel
-from otx_opt.search.standings import Goal, Standings
+from otx_opt.gate.standings import Goal, Standings
+from otx_opt.runtimes.openvino import CompiledModel
 from tests import tiny
 
 SEARCH = "recipe.stages.search.modifiers.pruning_search"

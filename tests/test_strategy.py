@@ -6,11 +6,11 @@ from types import SimpleNamespace
 import pytest
 
 from otx_opt.entities.report import Candidate
-from otx_opt.modifiers.pruning.forecast import Point
+from otx_opt.gate.standings import Goal, Standings
 from otx_opt.modifiers.pruning.planning import Plan
-from otx_opt.modifiers.pruning.strategy import Attempt, Strategy
 from otx_opt.modifiers.quantization.precedent import Precedent
-from otx_opt.search.standings import Goal, Standings
+from otx_opt.search.forecast import Point
+from otx_opt.search.strategy import Attempt, Strategy
 
 FULL, SMALL = (224, 224), (160, 160)
 BASELINE_MS = 20

@@ -13,10 +13,10 @@ from torch import nn
 
 import otx_opt
 from otx_opt import BudgetNotMet, InputError, ModelPrecision, OptimizationMethod, OptimizationParameters, Recipe
-from otx_opt.deploy.ir import entity_model
-from otx_opt.deploy.runtime import CompiledModel, default_float_type
-from otx_opt.modifiers.scheduled.masks import magnitude_masks, structured_masks
+from otx_opt.modifiers.sparsity.masks import magnitude_masks, structured_masks
 from otx_opt.network.quantizers import QUANTIZERS
+from otx_opt.runtimes.ir import entity_model
+from otx_opt.runtimes.openvino import CompiledModel, default_float_type
 from tests import tiny
 
 RECIPE = """\

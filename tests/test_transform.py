@@ -13,8 +13,8 @@ from sklearn.datasets import load_sample_image
 
 from otx_opt import Description, LabelSchemaEntity, Network, Preprocessing, Region, to_input
 from otx_opt.data.transform import window
-from otx_opt.deploy.runtime import OnnxModel, runs_of
 from otx_opt.exports.photo_input import ir_taking_photos, onnx_taking_photos
+from otx_opt.runtimes.openvino import OnnxModel, runs_of
 from otx_opt_tasks.common.hf_processor import follow_processor
 from otx_opt_tasks.detection import DetectionTask
 from otx_opt_tasks.segmentation import SegmentationTask

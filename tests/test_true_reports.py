@@ -14,11 +14,11 @@ from torch import nn
 
 import otx_opt
 from otx_opt import BudgetNotMet, InputError, JobCancelled, OptimizationParameters
-from otx_opt.deploy import timing
-from otx_opt.deploy.counting_timer import CountingTimer
-from otx_opt.deploy.runtime import Deployment, default_float_type
+from otx_opt.job import machine
 from otx_opt.report.terminal import summary
-from otx_opt.search import machine
+from otx_opt.runtimes import timing
+from otx_opt.runtimes.counting_timer import CountingTimer
+from otx_opt.runtimes.openvino import Deployment, default_float_type
 from tests import tiny
 
 QUANTIZE = {"name": "int8", "stages": {"first": {"modifiers": {"quantize": {}}}}}

@@ -50,8 +50,8 @@ def predict(
     import numpy as np
     from PIL import Image
 
+    from otx_opt.entrypoints.inputs import open_entity
     from otx_opt.plugins import TASKS
-    from otx_opt.verbs.inputs import open_entity
 
     entity = open_entity(model)
     task = TASKS.load(entity.task)

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from otx_opt.entities.schema import merged
+from otx_opt.entrypoints.inputs import Download
 from otx_opt.errors import InputError
 from otx_opt.files import parse_yaml, path_from, read_yaml
-from otx_opt.verbs.inputs import Download
 
 _PATHS = ("weights", "data", "labels", "teacher")
 

@@ -13,21 +13,21 @@ import onnx
 import openvino as ov
 import torch
 
-from otx_opt.deploy.ir import IR_FILES, ONNX_FILE, Description, read_model, save_model
-from otx_opt.deploy.runtime import Run, runs_of
 from otx_opt.entities.hyperparameters import ExportOptions
+from otx_opt.entities.quantization import QuantizationSettings
 from otx_opt.entities.report import InferencePrecision
 from otx_opt.errors import InputError, first_line
 from otx_opt.exports.photo_input import PHOTO_SHAPE, ir_taking_photos, onnx_taking_photos
+from otx_opt.job.job import Job
 from otx_opt.modifiers.quantization.onnx_qdq import quantize_onnx
 from otx_opt.modifiers.quantization.post_training import calibration_images, float_graph, quantize_graph
-from otx_opt.modifiers.quantization.settings import QuantizationSettings
-from otx_opt.network.export import convert
+from otx_opt.network.conversion import convert
+from otx_opt.network.finishing import Shipped, to_onnx, to_openvino, to_program
 from otx_opt.network.network import Network
 from otx_opt.network.quantizers import QUANTIZERS, without_quantizers
-from otx_opt.network.shipping import Shipped, to_onnx, to_openvino, to_program
-from otx_opt.problem import Outputs
-from otx_opt.search.job import Job
+from otx_opt.runtimes.ir import IR_FILES, ONNX_FILE, Description, read_model, save_model
+from otx_opt.runtimes.openvino import Run, runs_of
+from otx_opt.task.problem import Outputs
 
 Save = Callable[[Path, Description], None]
 Runs = Mapping[InferencePrecision, Run]

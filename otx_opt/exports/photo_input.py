@@ -14,8 +14,8 @@ import openvino as ov
 from onnx import TensorProto, helper, numpy_helper
 
 from otx_opt.data.transform import gain_and_offset, size_before_crop
-from otx_opt.deploy.ir import CORE
 from otx_opt.entities.preprocessing import Preprocessing
+from otx_opt.runtimes.ir import CORE
 
 PHOTO_SHAPE = (1, -1, -1, 3)
 _INPUT, _PREPARED = "image", "prepared_image"

@@ -12,11 +12,11 @@ from otx_opt.entities.schema import Options
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from otx_opt.job.job import Job
     from otx_opt.modifiers.passes.nodes import Node
     from otx_opt.network.simulation import Simulated
     from otx_opt.runner.loop import Batch, Loop
     from otx_opt.runner.runner import Hook
-    from otx_opt.search.job import Job
 
 
 class Modifier(Options):

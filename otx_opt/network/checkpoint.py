@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from otx_opt.deploy.ir import Description
 from otx_opt.errors import InputError, first_line
 from otx_opt.files import atomic_path
 from otx_opt.network.network import Network
 from otx_opt.network.storage import network_state, restored
-from otx_opt.problem import Problem
+from otx_opt.runtimes.ir import Description
+from otx_opt.task.problem import Problem
 
 _MARK, _FORMAT_VERSION = "otx_opt_checkpoint", 2
 

@@ -12,14 +12,14 @@ import torch
 from torch import nn
 
 from otx_opt.data.loader import View
-from otx_opt.deploy.runtime import CompiledModel
 from otx_opt.entities.labels import LabelSchemaEntity
 from otx_opt.entities.preprocessing import Preprocessing
 from otx_opt.errors import InputError, first_line
+from otx_opt.network.conversion import convert
 from otx_opt.network.edits import Edits
-from otx_opt.network.export import convert
 from otx_opt.network.positions import resample_positions
 from otx_opt.network.resizing import InnerResize, set_resize
+from otx_opt.runtimes.openvino import CompiledModel
 
 # A dense model has a few exact zeros too.
 _LEAST_SPARSITY = 0.01

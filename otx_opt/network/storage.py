@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from otx_opt.deploy.ir import Description, entity_model, unfinished
 from otx_opt.entities.model import BASELINE_FOLDER, ModelEntity
 from otx_opt.errors import InputError
 from otx_opt.network.edits import Edits
@@ -14,7 +13,8 @@ from otx_opt.network.network import Network
 from otx_opt.network.quantizers import QUANTIZERS, quantizer_config, with_quantizers
 from otx_opt.network.simulation import apply_simulation, keep_rounded_weights
 from otx_opt.network.weights import load_weights
-from otx_opt.problem import Problem
+from otx_opt.runtimes.ir import Description, entity_model, unfinished
+from otx_opt.task.problem import Problem
 
 
 def network_state(network: Network) -> dict[str, Any]:

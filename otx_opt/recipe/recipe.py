@@ -13,11 +13,11 @@ import yaml
 from pydantic import Field, model_validator
 
 from otx_opt.entities.hyperparameters import Hyperparameters
+from otx_opt.entities.quantization import QuantizationSettings
 from otx_opt.entities.schema import Options
 from otx_opt.errors import InputError
 from otx_opt.files import NUMBER, atomic_path
 from otx_opt.modifiers.base import Modifier, Pass, ScheduledModifier
-from otx_opt.modifiers.quantization.settings import QuantizationSettings
 from otx_opt.plugins import MODIFIERS
 from otx_opt.recipe.variables import RecipeArgs, Variables, with_args
 
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from torch import nn
     from torch.optim import Optimizer
 
-    from otx_opt.recipe.attached import AttachedRecipe
+    from otx_opt.runner.attached import AttachedRecipe
 
 FLAT_STAGE = "main"
 Modifiers = dict[str, dict[str, Any] | None]
@@ -230,7 +230,7 @@ class Recipe:
         state: Mapping[str, Any] | None = None,
     ) -> AttachedRecipe:
         """Makes each `optimizer.step()` of your own loop follow the recipe. docs/recipes.md has an example."""
-        from otx_opt.recipe.attached import AttachedRecipe
+        from otx_opt.runner.attached import AttachedRecipe
 
         return AttachedRecipe(self, module, optimizer, steps_per_epoch, calibration, teacher, state)
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import get_args
 
-from otx_opt.problem import Feature, Problem
+from otx_opt.task.problem import Feature, Problem
 
 
 def feature_table(tasks: Mapping[str, type[Problem]]) -> str:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from PIL import Image
 
-from otx_opt.deploy.deployed import DeployedModel
-from otx_opt.problem import Problem
+from otx_opt.runtimes.deployed import DeployedModel
+from otx_opt.task.problem import Problem
 
 _THUMBNAIL = (400, 300)
 

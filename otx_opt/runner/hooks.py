@@ -2,10 +2,10 @@
 
 import logging
 
-from otx_opt.deploy.ir import Description
-from otx_opt.network.shipping import run_without_export
+from otx_opt.gate.evaluator import targets_of
+from otx_opt.network.finishing import run_without_export
 from otx_opt.runner.runner import Hook, Runner
-from otx_opt.search.evaluator import targets_of
+from otx_opt.runtimes.ir import Description
 
 logger = logging.getLogger("otx_opt")
 

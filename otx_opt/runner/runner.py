@@ -12,11 +12,11 @@ from torch import Tensor, nn
 
 from otx_opt.data.loader import View
 from otx_opt.errors import InputError, JobFailed
+from otx_opt.job.job import Job
 from otx_opt.network.quantizers import QUANTIZERS
 from otx_opt.runner.averaging import start_average, swap_average, update_average
 from otx_opt.runner.devices import Devices
 from otx_opt.runner.loop import Batch, Loop
-from otx_opt.search.job import Job
 
 _DEFAULT_RATES = {"adamw": 1e-4, "adam": 1e-4, "sgd": 1e-2}
 

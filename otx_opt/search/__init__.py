@@ -1,1 +1,1 @@
-"""The state of a running job, and the gate that judges its candidates."""
+"""Which smaller model to try next."""

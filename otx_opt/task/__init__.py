@@ -1,1 +1,1 @@
-"""The task interface, the base task and the packaging of results."""
+"""What a task plugin implements."""

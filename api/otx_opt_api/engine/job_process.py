@@ -17,9 +17,9 @@ from filelock import FileLock
 
 import otx_opt
 from otx_opt.entities.report import StandingsSoFar
+from otx_opt.entrypoints.making import work_folder
 from otx_opt.files import atomic_path, remove_half_written
 from otx_opt.plugins import TASKS
-from otx_opt.verbs.making import work_folder
 from otx_opt_api.engine.order import Order, Outcome, Update
 from otx_opt_api.intake.confinement import (
     EXPORTED_SUFFIXES,

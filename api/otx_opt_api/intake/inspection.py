@@ -69,7 +69,7 @@ def inspect_weights(file: IO[bytes], folder: Path, limits: Limits) -> dict[str, 
             shutil.copyfileobj(file, target)
 
     if path.suffix.lower() in EXPORTED_SUFFIXES:
-        from otx_opt.deploy.ir import read_model
+        from otx_opt.runtimes.ir import read_model
 
         check_self_contained(path)
         shapes = [node.shape for node in read_model(path).get_ops() if node.get_type_name() == "Constant"]

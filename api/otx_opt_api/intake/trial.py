@@ -11,11 +11,11 @@ from pathlib import Path
 
 from PIL import Image
 
-from otx_opt.deploy.deployed import DeployedModel
 from otx_opt.entities.model import BASELINE_FOLDER, ModelEntity
 from otx_opt.errors import InputError
 from otx_opt.plugins import TASKS
 from otx_opt.report.pictures import side_by_side
+from otx_opt.runtimes.deployed import DeployedModel
 from otx_opt_api.processes import give_way
 
 

@@ -10,8 +10,8 @@ from otx_opt.entities.schema import Options
 from otx_opt.modifiers.base import Pass
 
 if TYPE_CHECKING:
+    from otx_opt.job.job import Job
     from otx_opt.network.simulation import Simulated
-    from otx_opt.search.job import Job
 
 
 class Sparsity(Options):

@@ -14,7 +14,7 @@ from otx_opt.errors import InputError
 from otx_opt.files import atomic_path
 
 if TYPE_CHECKING:
-    from otx_opt.search.job import Job
+    from otx_opt.job.job import Job
 
 Row = Sequence[object]
 

@@ -9,10 +9,10 @@ from torch import nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from otx_opt.errors import some_of
+from otx_opt.job.job import Job
 from otx_opt.modifiers.passes.nodes import changing
 from otx_opt.network.edits import FusedNorm
 from otx_opt.network.network import Network
-from otx_opt.search.job import Job
 
 Pair = tuple[str, str]
 _CONVOLUTIONS = nn.Conv1d | nn.Conv2d | nn.Conv3d

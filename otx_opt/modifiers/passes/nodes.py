@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from otx_opt.errors import InputError, some_of
+from otx_opt.job.job import Job
 from otx_opt.modifiers.base import Pass
 from otx_opt.network.edits import FusedNorm, is_inside
 from otx_opt.network.network import Network
@@ -18,7 +19,6 @@ from otx_opt.network.quantizers import QUANTIZERS
 from otx_opt.network.resizing import inner_input
 from otx_opt.network.simulation import apply_simulation, clear_simulation, graph_of
 from otx_opt.network.tracing import is_whole
-from otx_opt.search.job import Job
 
 _LAYER_OPERATIONS: dict[type, str] = {
     nn.Linear: "linear",

@@ -9,15 +9,15 @@ import numpy as np
 from pydantic import Field
 
 from otx_opt.entities.schema import Options
+from otx_opt.entities.selectors import refuse_unmatched
 from otx_opt.errors import InputError
 from otx_opt.modifiers.base import Pass
-from otx_opt.modifiers.selectors import refuse_unmatched
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from otx_opt.job.job import Job
     from otx_opt.modifiers.passes.nodes import Node
-    from otx_opt.search.job import Job
 
 Kind = Literal[
     "record", "variance_online", "variance_precise", "range_n_sigma", "range_min_max", "range_quantile", "abs_mean"

@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from otx_opt.entities.schema import Options
+from otx_opt.entities.selectors import check_pattern, finds, refuse_unmatched
 from otx_opt.errors import InputError, some_of
 from otx_opt.modifiers.base import Pass
 from otx_opt.modifiers.passes.files import as_csv, output_file, write_text
 from otx_opt.modifiers.passes.number_formats import formats_in
-from otx_opt.modifiers.selectors import check_pattern, finds, refuse_unmatched
 
 if TYPE_CHECKING:
+    from otx_opt.job.job import Job
     from otx_opt.modifiers.passes.nodes import Node
     from otx_opt.network.simulation import Simulated
-    from otx_opt.search.job import Job
 
 OPERATIONS = (
     *("linear", "conv1d", "conv2d", "convtranspose2d", "matmul", "bmm", "add", "sub", "mul"),

@@ -15,7 +15,7 @@ from otx_opt.modifiers.base import Pass
 from otx_opt.modifiers.passes.files import OutputPath, as_table, output_file, write_text
 
 if TYPE_CHECKING:
-    from otx_opt.search.job import Job
+    from otx_opt.job.job import Job
 
 logger = logging.getLogger("otx_opt")
 

@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, ClassVar
 
 import tomli_w
 
+from otx_opt.entities.selectors import refuse_unmatched
 from otx_opt.errors import InputError, first_line
 from otx_opt.files import read_text
 from otx_opt.modifiers.base import Pass
 from otx_opt.modifiers.passes.files import OutputPath, input_file, output_file, write_text
 from otx_opt.modifiers.passes.reports import graph_text, node_metadata
-from otx_opt.modifiers.selectors import refuse_unmatched
 
 if TYPE_CHECKING:
-    from otx_opt.search.job import Job
+    from otx_opt.job.job import Job
 
 METADATA_FILE, _STATE_FILE = "node_meta_param.toml", "state_dict.pt"
 _FORMAT_VERSION = 1

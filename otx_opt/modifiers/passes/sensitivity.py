@@ -6,14 +6,14 @@ from dataclasses import replace
 
 from jinja2 import Environment
 
-from otx_opt.deploy.runtime import Deployment, layer_name
+from otx_opt.entities.quantization import QuantizationSettings
+from otx_opt.job.job import Job
 from otx_opt.modifiers.passes.files import as_csv, as_table, output_file, write_text
 from otx_opt.modifiers.pruning.shrinking import steady_profile
 from otx_opt.modifiers.quantization.float_layers import Rewiring, layer_harms
 from otx_opt.modifiers.quantization.post_training import float_graph, quantize_graph
-from otx_opt.modifiers.quantization.settings import QuantizationSettings
 from otx_opt.network.simulation import keep_rounded_weights
-from otx_opt.search.job import Job
+from otx_opt.runtimes.openvino import Deployment, layer_name
 
 logger = logging.getLogger("otx_opt")
 _CALIBRATION_IMAGES = 100

@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from otx_opt.job.job import Job
 from otx_opt.modifiers.passes.files import as_csv, output_file, write_text
 from otx_opt.modifiers.passes.nodes import Node, changing, watch_nodes
-from otx_opt.modifiers.scheduled.masks import keep_largest
+from otx_opt.modifiers.sparsity.masks import keep_largest
 from otx_opt.network.simulation import Simulated
-from otx_opt.search.job import Job
 
 if TYPE_CHECKING:
     from otx_opt.modifiers.passes.editing import Prune

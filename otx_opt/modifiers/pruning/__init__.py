@@ -1,4 +1,4 @@
-"""Physical filter pruning, and the search for the fastest model within the budget."""
+"""Physical filter pruning: what to cut, cutting it, and repairing the damage."""
 
 from __future__ import annotations
 
@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, ClassVar, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
+from otx_opt.entities.quantization import Scope
 from otx_opt.entities.schema import Options
 from otx_opt.modifiers.base import Modifier
-from otx_opt.modifiers.quantization.settings import Scope
 from otx_opt.modifiers.training import Distil, LearningRate
 
 if TYPE_CHECKING:
-    from otx_opt.search.job import Job
+    from otx_opt.job.job import Job
 
 Importance = Literal["activations", "l1", "l2", "geometric_median"]
 
@@ -32,59 +32,3 @@ class Pruning(Modifier):
     """For least squares. Fewer are used where time or memory is short, and the last layer gets more."""
     distil: Distil = Distil(features=0.3, crops_per_image=4)
     learning_rate: LearningRate = LearningRate(peak=5e-4, relative=True)
-
-
-class PruningSearch(Pruning):
-    """Prunes to several levels, repairs each by least squares, and distils the one just out of reach.
-
-    Its learning rate is for a student at a distance of 1, and grows with the square root of the distance.
-    """
-
-    lower_resolution: bool = False
-    remove_blocks: bool = False
-    factor_layers: bool = True
-    """Also split convolutions into two thin ones, where that saves time for less harm than taking filters."""
-    distillation_epochs: int = Field(8, ge=0)
-    """Per distilled candidate, if time allows."""
-
-    def apply(self, job: Job) -> None:
-        from otx_opt.modifiers.pruning.search import search
-
-        search(job, self)
-
-
-class Adaptation(Options):
-    initial_epochs: NonNegativeInt = 5
-    """At the first rate."""
-    patience_epochs: PositiveInt = 3
-    """At each later one."""
-    step: float = Field(0.1, ge=0.005, lt=1)
-    smallest_step: float = Field(0.025, gt=0)
-    step_factor: float = Field(0.5, gt=0, lt=1)
-    """For the step, each time that the rate turns round."""
-    learning_rate_factor: float = Field(0.5, gt=0, le=1)
-
-
-class FilterPruning(Pruning, Scope):
-    """Takes the same share of filters from every layer, and trains until the budget holds."""
-
-    rate: float = Field(gt=0, lt=1)
-    rate_of: Literal["filters", "flops"] = "filters"
-    alignment: int = Field(8, ge=1)
-    first_convolution: bool = True
-    downsampling_convolutions: bool = True
-    epochs: NonNegativeInt = 10
-    """At most, over all rates."""
-    adaptive: Adaptation | None = None
-    """Raise the rate while the budget holds, and lower it while it does not."""
-
-    def check(self, job: Job) -> None:
-        from otx_opt.modifiers.quantization.scopes import operations_outside
-
-        if job.network.module is not None:
-            operations_outside(self, job.network.module, job.network.example_input())
-
-    def apply(self, job: Job) -> None:
-        from otx_opt.modifiers.pruning.rates import prune_to_rate
-
-        prune_to_rate(job, self)

@@ -11,10 +11,9 @@ import numpy as np
 import torch
 
 from otx_opt.data.loader import View
-from otx_opt.deploy import timing
-from otx_opt.deploy.runtime import Deployment, layer_name
 from otx_opt.errors import InputError, first_line
 from otx_opt.files import atomic_path, short_hash
+from otx_opt.job.job import Job
 from otx_opt.modifiers.pruning.blocks import find_blocks, remove_blocks
 from otx_opt.modifiers.pruning.factoring import RankStudy, factor_layers, find_factorable
 from otx_opt.modifiers.pruning.groups import find_groups, remove_channels
@@ -26,10 +25,11 @@ from otx_opt.modifiers.pruning.sensitivity import Seen, observe
 from otx_opt.modifiers.pruning.walk import Walk
 from otx_opt.network.head import Head, watching_head
 from otx_opt.network.network import Network
-from otx_opt.search.job import Job
+from otx_opt.runtimes import timing
+from otx_opt.runtimes.openvino import Deployment, layer_name
 
 if TYPE_CHECKING:
-    from otx_opt.modifiers.pruning import Pruning, PruningSearch
+    from otx_opt.modifiers.pruning import Pruning
 
 _BATCH = 8
 _FEWEST_IMAGES = 48
@@ -64,14 +64,14 @@ class Shrinker:
             return []
         return sizes
 
-    def plan(self, model: Deployment, options: PruningSearch) -> bool:
+    def plan(self, model: Deployment, *, factor_layers: bool, remove_blocks: bool) -> bool:
         """Fills `plans` from the time that each layer takes in `model`. Says whether there are any."""
-        factorable = find_factorable(self._start) if options.factor_layers and self._can_walk else []
+        factorable = find_factorable(self._start) if factor_layers and self._can_walk else []
         if not self.groups and not factorable:
             return False
         study, times = self.rank(factorable), self._job.workspace.remember("layer-times", lambda: steady_profile(model))
         harms = [{name: harm.numpy() for name, harm in study[kind].items()} for kind in ("channel_harms", "rank_harms")]
-        blocks = find_blocks(self._start, self.groups) if options.remove_blocks else {}
+        blocks = find_blocks(self._start, self.groups) if remove_blocks else {}
         latency = LatencyModel(self._start.torch_module, self.groups, factorable, times)
         self.plans = make_plans(harms[0], harms[1], blocks, latency, self._options.alignment)
         return len(self.plans) > 1

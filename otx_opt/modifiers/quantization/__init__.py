@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Annotated, ClassVar
 
 from pydantic import Field, PositiveInt
 
+from otx_opt.entities.quantization import QuantizationSettings
 from otx_opt.modifiers.base import Modifier
-from otx_opt.modifiers.quantization.settings import QuantizationSettings
 
 if TYPE_CHECKING:
+    from otx_opt.job.job import Job
     from otx_opt.runner.runner import Hook
-    from otx_opt.search.job import Job
 
 
 class _Quantizing(Modifier):

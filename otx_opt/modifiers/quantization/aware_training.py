@@ -10,10 +10,12 @@ import nncf
 import torch
 from torch import Tensor, nn
 
+from otx_opt.entities.quantization import QuantizationSettings
+from otx_opt.gate.gate import Proposal
+from otx_opt.job.job import Job
 from otx_opt.modifiers.quantization.post_training import nncf_arguments, quantize
 from otx_opt.modifiers.quantization.precedent import Precedent
 from otx_opt.modifiers.quantization.scopes import operations, operations_outside
-from otx_opt.modifiers.quantization.settings import QuantizationSettings
 from otx_opt.network.network import Network
 from otx_opt.network.quantizers import (
     QUANTIZERS,
@@ -27,8 +29,6 @@ from otx_opt.quiet import errors_only, quiet_libraries
 from otx_opt.runner.hooks import record_epoch
 from otx_opt.runner.loop import Batch
 from otx_opt.runner.runner import Hook, Runner
-from otx_opt.search.gate import Proposal
-from otx_opt.search.job import Job
 
 _PROBE_BATCHES = 4
 

@@ -11,7 +11,7 @@ import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
 
-from otx_opt.deploy.runtime import CompiledModel
+from otx_opt.runtimes.openvino import CompiledModel
 
 
 def gains_from_channel_ranges(quantized: ov.Model) -> bool:

@@ -11,11 +11,11 @@ import numpy as np
 import openvino as ov
 import torch
 
-from otx_opt.deploy import timing
-from otx_opt.deploy.runtime import CompiledModel, Deployment, layer_name
+from otx_opt.gate.gate import Proposal
+from otx_opt.job.job import Job
 from otx_opt.modifiers.quantization.post_training import WEIGHTED, best_settings, float_graph
-from otx_opt.search.gate import Proposal
-from otx_opt.search.job import Job
+from otx_opt.runtimes import timing
+from otx_opt.runtimes.openvino import CompiledModel, Deployment, layer_name
 
 # NNCF puts a layer's quantizer before any of these, which only move values about.
 _MOVING = (

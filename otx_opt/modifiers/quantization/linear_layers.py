@@ -12,8 +12,8 @@ import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
 
-from otx_opt.deploy import timing
-from otx_opt.deploy.runtime import Deployment
+from otx_opt.runtimes import timing
+from otx_opt.runtimes.openvino import Deployment
 
 _FEWEST_TOKENS = 16
 _WORTHWHILE = 1.2

@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import numpy as np
 import onnx
 
+from otx_opt.entities.quantization import QuantizationSettings
 from otx_opt.modifiers.quantization.scopes import nodes_outside
-from otx_opt.modifiers.quantization.settings import QuantizationSettings
 from otx_opt.network.network import Network
 from otx_opt.quiet import errors_only
 

@@ -9,18 +9,18 @@ import nncf
 import openvino as ov
 from nncf.quantization.range_estimator import RangeEstimatorParameters, RangeEstimatorParametersSet
 
-from otx_opt.deploy.runtime import Runnable
+from otx_opt.entities.quantization import QuantizationSettings
 from otx_opt.entities.report import Candidate
+from otx_opt.gate.gate import Proposal
+from otx_opt.job.job import Job
 from otx_opt.modifiers.quantization.channel_ranges import gains_from_channel_ranges, with_channel_ranges
 from otx_opt.modifiers.quantization.linear_layers import LinearForm, as_convolutions, best_linear_form
 from otx_opt.modifiers.quantization.onnx_qdq import quantize_onnx
 from otx_opt.modifiers.quantization.scopes import nodes_outside
-from otx_opt.modifiers.quantization.settings import QuantizationSettings
+from otx_opt.network.finishing import to_onnx
 from otx_opt.network.network import Network
-from otx_opt.network.shipping import to_onnx
 from otx_opt.quiet import errors_only
-from otx_opt.search.gate import Proposal
-from otx_opt.search.job import Job
+from otx_opt.runtimes.openvino import Runnable
 
 # Accurate bias correction cannot be interrupted, and takes up to this many times as long as the fast kind.
 _ACCURATE_BIAS_COST = 4

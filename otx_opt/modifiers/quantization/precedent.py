@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import Self
 
-from otx_opt.deploy.runtime import Runnable, layer_name
+from otx_opt.entities.quantization import QuantizationSettings
 from otx_opt.entities.report import Candidate
+from otx_opt.job.job import Job
 from otx_opt.modifiers.quantization.float_layers import Rewiring
 from otx_opt.modifiers.quantization.post_training import best_settings, float_graph, quantize
-from otx_opt.modifiers.quantization.settings import QuantizationSettings
 from otx_opt.network.network import Network
-from otx_opt.search.job import Job
+from otx_opt.runtimes.openvino import Runnable, layer_name
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from otx_opt.modifiers.quantization.settings import Scope
-from otx_opt.modifiers.selectors import finds, refuse_unmatched, spellings
+from otx_opt.entities.quantization import Scope
+from otx_opt.entities.selectors import finds, refuse_unmatched, spellings
 from otx_opt.network.network import Network
 from otx_opt.network.quantizers import QUANTIZERS
 

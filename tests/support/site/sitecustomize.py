@@ -7,7 +7,7 @@ import time
 
 
 def counting_timer():
-    from otx_opt.deploy.counting_timer import CountingTimer
+    from otx_opt.runtimes.counting_timer import CountingTimer
 
     class Unhurried(CountingTimer):
         def compare(self, *arguments):
@@ -18,7 +18,7 @@ def counting_timer():
 
 
 CHANGES = {
-    "otx_opt.deploy.timing": counting_timer,
+    "otx_opt.runtimes.timing": counting_timer,
     "otx_opt_api.engine.heartbeat": lambda: {"DEAD_AFTER_SECONDS": 8, "_BEAT_SECONDS": 0.5},
     "otx_opt_api.routes.jobs": lambda: {"_QUIET_SECONDS": 0.5},
 }

@@ -1,1 +1,0 @@
-"""OpenVINO: files, inference and timing."""

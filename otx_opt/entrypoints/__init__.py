@@ -1,0 +1,1 @@
+"""The one-call functions: optimize, train, export, predict and the run modes."""

@@ -1,0 +1,200 @@
+"""Makes one export: writes it, loads it again in its own runtime, and scores that against the original."""
+
+import inspect
+import json
+import shutil
+from dataclasses import replace
+from importlib import resources
+from pathlib import Path
+
+import numpy as np
+import safetensors.torch
+import torch
+import yaml
+from jinja2 import StrictUndefined, Template
+
+from otx_opt.entities.hyperparameters import EXPORT_PRECISIONS, ExportOptions
+from otx_opt.entities.report import ExportRecord
+from otx_opt.errors import InputError, first_line, require_extra
+from otx_opt.exports.formats import FORMATS, Format, Source
+from otx_opt.gate.evaluator import targets_of
+from otx_opt.job.job import Job
+from otx_opt.network.finishing import Shipped
+from otx_opt.runtimes.ir import Description
+from otx_opt.runtimes.openvino import Run
+
+_OTHER_SIZE_STEP = 32
+_FLOAT_TOLERANCE = 0.02
+
+
+def check_export_options(job: Job, options: ExportOptions) -> None:
+    problem = job.problem
+    has_other_shape = options.batch != 1 or options.dynamic_size
+    if options.format not in problem.export_formats:
+        raise InputError(f"The task '{problem.name}' exports only to {', '.join(problem.export_formats)}.")
+    if has_other_shape and not problem.takes_any_shape:
+        raise InputError(f"A {problem.name} model is exported for one image of one size: its last steps need that.")
+    if job.network.module is None and (has_other_shape or options.image_size or options.format != "openvino"):
+        raise InputError("A model that came as an ONNX or IR file exports only to OpenVINO, in the shape that it has.")
+    if options.embed_preprocessing:
+        job.network.preprocessing.require_known()
+    if options.format == "onnx":
+        require_extra("onnx", "onnxscript", "onnxruntime")
+
+
+def make_export(job: Job, source: Source, options: ExportOptions, folder: Path) -> ExportRecord:
+    """Fills `folder` only if the budget holds."""
+    own = "int8" if source.is_quantized and "int8" in EXPORT_PRECISIONS[options.format] else "fp32"
+    options = options.model_copy(update={"precision": options.precision or own})
+    source = _at_wanted_size(source, options)
+    kind, name = FORMATS[options.format](job, source, options), f"{options.format}-{options.precision}"
+    precision = source.inference_precision if options.format == "openvino" else "f32"
+    steps = source.network.preprocessing
+    description = Description(job.problem.name, job.label_schema, steps, {}, precision, options.embed_preprocessing)
+    gate, goal, items, records = job.gate, job.gate.standings.goal, job.splits.validation, []
+    reference = gate.baseline.validation
+
+    job.control.step(f"Exporting {name}")
+    for save in kind.versions():
+        folder.mkdir(parents=True)
+        save(folder, description)
+        runs = kind.load(folder)
+        _check_other_shapes(kind, runs["f32"])
+        runs = {each: _one_at_a_time(run, kind.batch) for each, run in runs.items()}
+        deployed = gate.evaluator.as_deployed(runs, description, items, f"Scoring {name}")
+        outputs, further = deployed.get(precision, deployed["f32"]), reference.further_drops(deployed.values())
+        worst = max(map(reference.drop, deployed.values()), key=lambda each: each.drop)
+        holds = worst.drop <= goal.budget and all(further[key] <= goal.further_budgets[key] for key in further)
+        score, drop, interval = reference.drop(outputs) if holds else worst
+        record = ExportRecord(
+            name=name,
+            runtime=kind.runtime,
+            within_budget=holds,
+            score=score,
+            drop=drop,
+            drop_interval=interval,
+            size_bytes=sum(path.stat().st_size for path in folder.iterdir()),
+        )
+        if record.within_budget:
+            if settings := job.problem.tune(outputs, targets_of(items)):
+                save(folder, description := replace(description, settings=settings))
+            _write_companions(kind, description, record, folder)
+            return record
+        records.append(record)
+        shutil.rmtree(folder)
+    return min(records, key=lambda each: each.drop)
+
+
+def _at_wanted_size(source: Source, options: ExportOptions) -> Source:
+    """A model that resizes inside takes a size that is asked for directly."""
+    network = source.network
+    if options.image_size in (None, network.preprocessing.input_size) and not (
+        options.dynamic_size and network.edits.resize
+    ):
+        return source
+    network = network.cloned("resized")
+    network.resize_outside()
+    network.preprocessing = network.preprocessing.changed(input_size=options.image_size or network.working_size)
+    network.adapt_to_input_size()
+    return replace(source, network=network, int8=None)
+
+
+def _one_at_a_time(run: Run, batch: int) -> Run:
+    return run if batch == 1 else lambda one: [each[:1] for each in run(one.repeat(batch, 0))]
+
+
+def _check_other_shapes(kind: Format, run: Run) -> None:
+    """Tracing can turn a side into a constant without a word."""
+    network, options = kind.source.network, kind.options
+    if options.dynamic_size:
+        size = tuple(side + _OTHER_SIZE_STEP for side in network.preprocessing.input_size)
+        network = network.revised("larger", preprocessing=network.preprocessing.model_copy(update={"input_size": size}))
+    if not kind.dynamic_axes:
+        return
+    images = network.example_input(3 if options.batch == "dynamic" else kind.batch)
+    try:
+        with torch.no_grad():
+            expected = Shipped(kind.job.problem, network)(images)
+        expected, found = (expected[0] if isinstance(expected, tuple) else expected).numpy(), run(images.numpy())[0]
+    except Exception as error:  # each runtime has its own
+        raise InputError(f"This model takes no dynamic shape: {first_line(error)}") from error
+    # Random images are far outside the ranges that INT8 was calibrated for.
+    tolerance = np.inf if options.precision == "int8" else _FLOAT_TOLERANCE * np.abs(expected).max()
+    if found.shape != expected.shape or not np.abs(found - expected).max() <= tolerance:
+        raise InputError(
+            f"This model takes no dynamic shape: its export is wrong for an input of {list(images.shape)}."
+        )
+
+
+def _write_companions(kind: Format, description: Description, record: ExportRecord, folder: Path) -> None:
+    job = kind.job
+    content = json.loads(description.to_json()) | {
+        "file": kind.file,
+        "format": kind.options.format,
+        "precision": kind.options.precision,
+        "input_shape": kind.input_shape,
+        "outputs": job.problem.output_names,
+        "metric": job.gate.scoring.metric.name,
+        "baseline_score": job.gate.baseline.validation.score,
+        "budget": job.gate.standings.goal.budget,
+        "validation_images": len(job.splits.validation),
+        **record.model_dump(include={"runtime", "score", "drop", "drop_interval"}),
+    }
+    (folder / "export.json").write_text(json.dumps(content, indent=2, ensure_ascii=False), encoding="utf-8")
+    (folder / "labels.txt").write_text("".join(f"{name}\n" for name in job.label_schema.names), encoding="utf-8")
+    (folder / "predict.py").write_text(_script(kind, description, folder), encoding="utf-8")
+    if kind.options.layout == "hub":
+        (folder / "README.md").write_text(_model_card(content, kind), encoding="utf-8")
+        if (module := kind.source.network.module) is not None:
+            weights = {name: tensor.contiguous().clone() for name, tensor in module.state_dict().items()}
+            safetensors.torch.save_file(weights, folder / "model.safetensors")
+
+
+def _script(kind: Format, description: Description, folder: Path) -> str:
+    """It holds no text of the user's: it reads the classes from export.json."""
+    text = resources.files("otx_opt.exports").joinpath("predict.py.jinja").read_text(encoding="utf-8")
+    return Template(text, trim_blocks=True, keep_trailing_newline=True, undefined=StrictUndefined).render(
+        format=kind.options.format,
+        package=kind.package,
+        needs_torchvision=kind.needs_torchvision(folder),
+        batch=kind.batch,
+        steps=description.preprocessing,
+        takes_photos=description.takes_photos,
+        is_pinned=description.inference_precision == "f32",
+        decoding=inspect.cleandoc(kind.job.problem.script_decoding(description)).strip(),
+    )
+
+
+def _model_card(content: dict, kind: Format) -> str:
+    """It holds no text of the user's: the classes are in labels.txt."""
+    methods = [method.lower() for method in kind.source.network.applied_methods]
+    header = {"library_name": kind.package, "tags": ["otx-opt", content["task"], content["precision"], *methods]}
+    steps, (low, high) = content["preprocessing"], content["drop_interval"]
+    made = (
+        f"\n- Images are resized ({steps['resize']}, {steps['interpolation']}), scaled to 0-1, and given in "
+        f"{steps['channel_order'].upper()} order, less the mean {steps['mean']} and divided by {steps['std']}."
+    )
+    takes = f"float32 of shape {content['input_shape']}, where -1 may vary.{made if steps['known'] else ''}"
+    if content["takes_photos"]:
+        takes = "one 8-bit RGB image of any size, as (1, height, width, 3)."
+    is_pinned = kind.package == "openvino" and content["inference_precision"] == "f32"
+    hint = ", with `INFERENCE_PRECISION_HINT` set to `f32`" if is_pinned else ""
+    verdict = f"{content['drop']:.2f} points (95% interval: {low:.2f} to {high:.2f})"
+    return f"""---
+{yaml.safe_dump(header)}---
+
+# A {content["task"]} model in {content["precision"].upper()}
+
+`{content["file"]}` runs in {content["runtime"]}{hint}.
+`labels.txt` has its classes, `export.json` its preprocessing, and `predict.py` shows how to run it.
+
+- Input: {takes}
+- Outputs: {", ".join(f"`{name}`" for name in content["outputs"])}.
+
+| On {content["validation_images"]} validation images | {content["metric"]} |
+|---|---|
+| The original | {content["baseline_score"]:.2f} |
+| This file | {content["score"]:.2f} |
+
+The drop is {verdict}, within a budget of {content["budget"]:g}.
+"""

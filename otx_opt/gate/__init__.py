@@ -1,0 +1,1 @@
+"""Scores and times saved models, and says which keep the budget."""

@@ -1,0 +1,53 @@
+"""The one loop that runs a model over images, for scoring."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from otx_opt.data.loader import ImageLoader
+from otx_opt.entities.dataset import DatasetItemEntity
+from otx_opt.entities.report import InferencePrecision
+from otx_opt.job.control import Control
+from otx_opt.runtimes.ir import Description
+from otx_opt.runtimes.openvino import Run
+from otx_opt.task.problem import Problem
+
+_IMAGES_TO_COMPARE = 8
+
+
+@dataclass
+class Evaluator:
+    problem: type[Problem]
+    loader: ImageLoader
+    control: Control
+
+    def outputs(self, run: Run, description: Description, items: Sequence[DatasetItemEntity], step: str) -> np.ndarray:
+        """What the metrics read: a row for each image. `step` names the work in the job's progress."""
+        serve = self.loader.photos if description.takes_photos else self.loader.inputs
+        inputs = self.control.track(step, serve(items, description.preprocessing), len(items))
+        outputs = (
+            self.problem.of_whole_image(run(batch), description, self.loader.sizes[item])
+            for batch, item in zip(inputs, items, strict=True)
+        )
+        return self.problem.summarize(outputs, targets_of(items), description)
+
+    def as_deployed(
+        self,
+        runs: Mapping[InferencePrecision, Run],
+        description: Description,
+        items: Sequence[DatasetItemEntity],
+        step: str,
+    ) -> dict[InferencePrecision, np.ndarray]:
+        """`outputs` in FP32, and at the default precision if that changes them, as it does with float layers."""
+
+        def first_rows(precision: InferencePrecision) -> bytes:
+            return self.outputs(runs[precision], description, items[:_IMAGES_TO_COMPARE], step).tobytes()
+
+        differing = [each for each in runs if each == "f32" or first_rows(each) != first_rows("f32")]
+        return {each: self.outputs(runs[each], description, items, step) for each in differing}
+
+
+def targets_of(items: Sequence[DatasetItemEntity]) -> list[Any]:
+    return [item.target for item in items]

@@ -1,0 +1,48 @@
+"""Times all of a job's models once more and together, so that the report's figures can be compared."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from otx_opt.entities.report import Candidate
+from otx_opt.gate.gate import Gate
+from otx_opt.gate.model_store import BASELINE
+from otx_opt.runtimes.openvino import Deployment
+
+_MOST_BYTES_AT_ONCE = 300e6
+
+
+def time_again(gate: Gate, seconds: float) -> None:
+    """That also takes the luck out of the best of many short timings. Twins of one structure share a timing."""
+    standings, store, original = gate.standings, gate.store, gate.store.runnable(BASELINE)
+    for number, group in enumerate(_groups(standings.structures())):
+        gate.evaluator.control.step("Timing all candidates together")
+        # The group with the fastest candidates also settles how the original runs best.
+        precisions = sorted(gate.baseline.latencies, key=gate.baseline.latencies.__getitem__)[: 1 if number else None]
+        models = [(Deployment(original, each), gate.baseline.preprocessing) for each in precisions]
+        for each in group:
+            deployment = Deployment(store.runnable(each.name), each.inference_precision)
+            models.append((deployment, store.description(each.name).preprocessing))
+        timings = gate.time(models, seconds)
+        own, timings = timings[: len(precisions)], timings[len(precisions) :]
+        if not number:
+            latencies = {each: timing.latency_ms for each, timing in zip(precisions, own, strict=True)}
+            gate.baseline = replace(gate.baseline, latencies=latencies)
+        best = max(timing.speedup for timing in own)
+        for each, timing in zip(group, timings, strict=True):
+            low, high = timing.speedup_interval
+            each.speedup, each.speedup_interval = timing.speedup / best, (low / best, high / best)
+    for each in standings:
+        structure = standings.structure_of(each)
+        each.speedup, each.speedup_interval = structure.speedup, structure.speedup_interval
+        each.latency_ms = gate.baseline.latency_ms / each.speedup
+
+
+def _groups(candidates: list[Candidate]) -> Iterator[list[Candidate]]:
+    group: list[Candidate] = []
+    for each in candidates:
+        if group and sum(other.size_bytes for other in [*group, each]) > _MOST_BYTES_AT_ONCE:
+            yield group
+            group = []
+        group.append(each)
+    if group:
+        yield group

@@ -1,0 +1,146 @@
+"""Which candidates qualify, and which of them is best."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+from otx_opt.entities.report import Candidate
+from otx_opt.gate.estimate import expected_drop
+
+# Two compilations of one model can differ by this much, however long they are timed.
+_LEAST_SPEEDUP = 1.02
+RESULT = "result"
+"""The one candidate that counts for a recipe with an aim of its own."""
+UNFINISHED = "unfinished"
+
+
+@dataclass(frozen=True)
+class Goal:
+    budget: float
+    objective: str = "latency"
+    latency_target_ms: float | None = None
+    further_budgets: Mapping[str, float] = field(default_factory=dict)
+    budget_only: bool = False
+
+    def within_budget(self, candidate: Candidate) -> bool:
+        # The steady estimate chooses. Labels can only veto, so a lucky score promotes nothing.
+        return max(candidate.expected_drop, candidate.worst_drop) <= self.budget and not self.further_misses(candidate)
+
+    def further_misses(self, candidate: Candidate) -> str:
+        """In words, and empty if it keeps all further budgets."""
+        return "".join(
+            f" Its {name} drop is {drop:.2f}, past that budget of {self.further_budgets[name]:g}."
+            for name, drop in candidate.further_drops.items()
+            if drop > self.further_budgets[name]
+        )
+
+    def binding_drop(self, candidate: Candidate) -> float:
+        """The measured drop that uses most of its own budget, on the scale of the main one."""
+        scaled = (
+            drop * self.budget / max(self.further_budgets[name], 0.01) for name, drop in candidate.further_drops.items()
+        )
+        return max([candidate.worst_drop, *scaled])
+
+    def fast_enough(self, candidate: Candidate) -> bool:
+        faster = self.budget_only or (candidate.speedup >= _LEAST_SPEEDUP and candidate.speedup_interval[0] > 1)
+        return faster and candidate.latency_ms <= (self.latency_target_ms or candidate.latency_ms)
+
+
+class Standings:
+    def __init__(self, goal: Goal, candidates: Iterable[Candidate] = (), images: float = math.inf) -> None:
+        """`images` counts the independent validation images."""
+        self.goal, self._images = goal, images
+        self.is_cut_short = False
+        """The time limit ended the recipe before it had reached its target."""
+        self._candidates: dict[str, Candidate] = {}
+        for candidate in sorted(candidates, key=lambda each: each.seconds):
+            self.add(candidate)
+
+    def __iter__(self) -> Iterator[Candidate]:
+        return iter(self._candidates.values())
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._candidates
+
+    def __getitem__(self, name: str) -> Candidate:
+        return self._candidates[name]
+
+    def add(self, candidate: Candidate) -> None:
+        self._candidates[candidate.name] = candidate
+        # Each new candidate sharpens the estimate for all, and may put one past the budget that had been within it.
+        for each in self:
+            # Where nothing is chosen, the measured drop has no bias, and distance would count learning as harm.
+            each.expected_drop = each.drop if self.goal.budget_only else self.expected_drop_of(each)
+            each.within_budget = self.goal.within_budget(each)
+
+    def expected_drop(self, distance: float) -> float:
+        """For a candidate that the search might make."""
+        return expected_drop(distance, list(self), self._images)
+
+    def expected_drop_of(self, each: Candidate) -> float:
+        return expected_drop(each.distance, list(self), self._images, each.distance_error, searched=each.is_from_search)
+
+    def within_budget(self) -> list[Candidate]:
+        return [each for each in self if each.within_budget]
+
+    def structure_of(self, candidate: Candidate) -> Candidate:
+        """The first ancestor that differs from it only in its weights or crop, and so is as fast."""
+        parent = self._candidates.get(candidate.parent or "")
+        return self.structure_of(parent) if candidate.same_structure and parent else candidate
+
+    def structures(self) -> list[Candidate]:
+        """One candidate for each structure, fastest first."""
+        return sorted((each for each in self if self.structure_of(each) is each), key=lambda each: -each.speedup)
+
+    def lineage(self, candidate: Candidate) -> list[Candidate]:
+        """The steps from the original to it, in order."""
+        parent = self._candidates.get(candidate.parent or "")
+        return [*(self.lineage(parent) if parent else []), candidate]
+
+    def qualifying(self) -> list[Candidate]:
+        """Best first: the fastest or, under a latency target, the most accurate."""
+        found = [each for each in self.within_budget() if self.goal.fast_enough(each)]
+        if self.is_cut_short or self.goal.budget_only:
+            return [each for each in found if each.name == RESULT]
+        # Between two that differ only in their weights or crop, a timing could only choose by chance.
+        twins = [
+            (each, other) for each in found for other in found if each.same_structure and each.parent == other.name
+        ]
+        farther = {max(pair, key=lambda each: each.distance).name for pair in twins}
+        found = [each for each in found if each.name not in farther]
+        if self.goal.latency_target_ms:
+            return sorted(found, key=lambda each: each.distance)
+        # A lead that the timing cannot vouch for is not worth any accuracy.
+        tied_from = max((each.speedup for each in found), default=0) / _LEAST_SPEEDUP
+        return sorted(found, key=lambda each: (-min(each.speedup, tied_from), each.distance))
+
+    def best(self) -> Candidate | None:
+        return next(iter(self.qualifying()), None)
+
+    def smallest(self) -> Candidate | None:
+        """The smallest file within the budget."""
+        return min(self.within_budget(), key=lambda each: each.size_bytes, default=None)
+
+    def needs_accuracy(self) -> bool:
+        """Whether winning accuracy back would give the first qualifying candidate, or a smaller file to pick."""
+        if self.qualifying() or not self._candidates:
+            return False
+        return not self.within_budget() or any(self.goal.fast_enough(each) for each in self)
+
+    def has_little_room(self) -> bool:
+        return min((each.expected_drop for each in self), default=0) > self.goal.budget / 3
+
+    def front(self) -> list[Candidate]:
+        """The candidates that no other beats in both speed and distance, fastest first."""
+        front: list[Candidate] = []
+        for each in sorted(self, key=lambda each: (-each.speedup, each.distance)):
+            if not front or each.distance < front[-1].distance:
+                front.append(each)
+        return front
+
+    def nearest(self) -> Candidate | None:
+        """The candidate that misses the goal by least."""
+        fast = [each for each in self if self.goal.fast_enough(each)]
+        if fast:
+            return min(fast, key=lambda each: max(self.goal.binding_drop(each), each.expected_drop))
+        return max(self.within_budget() or self, key=lambda each: each.speedup, default=None)

@@ -1,0 +1,1 @@
+"""What a job's steps share: its data, clock, workspace and teacher."""

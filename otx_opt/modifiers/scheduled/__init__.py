@@ -1,1 +1,0 @@
-"""Modifiers that act between two epochs of a timeline."""

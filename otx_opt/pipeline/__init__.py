@@ -1,0 +1,1 @@
+"""A job's steps, from loading its inputs to packaging its result."""

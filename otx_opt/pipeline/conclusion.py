@@ -1,0 +1,201 @@
+"""Ends a job: times the candidates again, chooses, scores the test split and writes the report."""
+
+import math
+import zlib
+from collections.abc import Collection
+
+from otx_opt.entities.report import Candidate, DataSummary, HeldOutScore, Inspection, Report, figures_of
+from otx_opt.errors import some_of
+from otx_opt.gate.final_timing import time_again
+from otx_opt.gate.gate import CHANGED_IMAGES
+from otx_opt.gate.model_store import BASELINE
+from otx_opt.gate.standings import Goal
+from otx_opt.job.job import Job
+from otx_opt.job.machine import describe_machine
+from otx_opt.runtimes.ir import model_files
+from otx_opt.runtimes.openvino import float_type
+
+_FINAL_TIMING_SECONDS = 2.5
+_MODELS_IN_THAT_TIME = 3
+_CONVERTING_SECONDS = 10
+# With fewer, one changed answer moves a class's score by more than 5 points.
+_FEWEST_TO_PROTECT = 20
+_NOTABLY_SMALLER = 1.1
+
+
+def seconds_to_conclude(job: Job) -> float:
+    baseline = job.gate.baseline
+    per_image = baseline.fp32_latency_ms / 1000
+    timing = max(_timing_seconds(job), 30 * per_image)
+    compiling_and_writing = timing + 1 + baseline.size_bytes / 25e6
+    images = len(job.splits.test) + CHANGED_IMAGES
+    exporting = len(job.options.job.exports) * (_CONVERTING_SECONDS + 3 * job.gate.baseline_seconds)
+    return timing + compiling_and_writing + 2 * images * (per_image + 0.005) + exporting
+
+
+def conclude(job: Job, preset: str, *, out_of_time: bool, scored_test_sets: Collection[str]) -> Report:
+    standings, goal = job.gate.standings, job.gate.standings.goal
+    timing_seconds = _timing_seconds(job)
+    job.control.time_limit = math.inf
+    time_again(job.gate, timing_seconds)
+    chosen = standings.best()
+    shown = chosen or standings.nearest()
+    test = _score_test_split(job, chosen, scored_test_sets) if chosen and job.splits.test else None
+    failed_test = test is not None and test.drop_interval[0] > goal.budget
+    accepted = chosen if not failed_test else None
+    front = {candidate.name for candidate in standings.front()}
+    kept = front | {each.name for each in (shown, None if accepted else standings.smallest()) if each}
+    for candidate in standings:
+        candidate.on_front = candidate.name in front
+        candidate.kept = candidate is not accepted and candidate.name in kept
+
+    if out_of_time:
+        job.control.note("The time limit ended the search.")
+    smaller = [each.name for each in standings if each.is_from_search]
+    if accepted and smaller and accepted.name not in smaller:
+        job.control.note(f"None of the {len(smaller)} smaller candidates was measurably faster within the budget.")
+    if shown and shown.sparsity and "SIMULATION" not in shown.methods:
+        job.control.note(_sparsity_note(job, shown))
+    if accepted:
+        reason = accepted_reason(accepted, goal)
+    elif test:
+        reason = f"On the test split the model loses {test.drop:.2f} points, clearly past the budget."
+    elif standings.is_cut_short:
+        reason = "The time limit cut the recipe short of its target. Allow more time, or shorten the recipe."
+    else:
+        reason = _miss_reason(job, shown) + _smaller_file_advice(job)
+
+    inspection = Inspection()
+    if shown:
+        stored = job.workspace.candidate_folder(shown.name) / "inspection.json"
+        inspection = Inspection.model_validate_json(stored.read_bytes())
+    return Report(
+        verdict="accepted" if accepted else "not_met",
+        reason=reason,
+        metric=job.gate.scoring.metric.name,
+        higher_is_better=job.gate.scoring.metric.higher_is_better,
+        budget=goal.budget,
+        further_budgets=dict(goal.further_budgets),
+        budget_only=goal.budget_only,
+        objective=goal.objective,
+        runtime=job.gate.runtime,
+        latency_target_ms=goal.latency_target_ms,
+        preset=preset,
+        **figures_of(shown),
+        baseline=job.gate.baseline.figures,
+        baseline_precision=float_type(job.gate.baseline.precision),
+        fp32_latency_ms=job.gate.baseline.fp32_latency_ms,
+        test=test,
+        candidates=list(standings),
+        inspection=inspection,
+        data=DataSummary(
+            train=len(job.splits.train),
+            validation=len(job.splits.validation),
+            independent_validation=len(job.splits.independent),
+            test=len(job.splits.test),
+            duplicates_left_out=job.splits.duplicates_left_out,
+            validation_set_aside=job.splits.validation_set_aside,
+            classes_without_images=list(_images_by_class(job).values()).count(0),
+        ),
+        notes=job.control.notes,
+        key_notes=job.control.key_notes,
+        seconds=job.control.elapsed,
+        environment=describe_machine(),
+    )
+
+
+def note_unprotected_classes(job: Job) -> None:
+    counts, names = _images_by_class(job), job.label_schema.names
+    # A model with far more classes than the data has would bury the rare ones among those without any image.
+    if absent := [names[index] for index, count in counts.items() if not count]:
+        job.control.note(
+            f"{len(absent)} of the model's {len(names)} classes have no validation images, so the budget does not "
+            f"protect them: {some_of(absent)}.",
+            key=True,
+        )
+    rare = sorted((count, names[index]) for index, count in counts.items() if 0 < count < _FEWEST_TO_PROTECT)
+    if rare:
+        job.control.note(
+            f"{len(rare)} of the model's {len(names)} classes have fewer than {_FEWEST_TO_PROTECT} validation images, "
+            f"and may each lose far more than the budget: {some_of(f'{name} ({count})' for count, name in rare)}.",
+            key=True,
+        )
+
+
+def _images_by_class(job: Job) -> dict[int, int]:
+    """Independent validation images. Empty if the metric has no scores by class."""
+    scored = job.gate.baseline.validation.independent_images_by_class()
+    real = [index for index, label in enumerate(job.label_schema.labels) if scored and not label.is_placeholder]
+    return dict.fromkeys(real, 0) | scored
+
+
+def accepted_reason(chosen: Candidate, goal: Goal) -> str:
+    change = f"loses {chosen.drop:.2f}" if chosen.drop >= 0 else f"gains {-chosen.drop:.2f}"
+    if "SIMULATION" in chosen.methods:
+        return f"This is a simulation, and makes no claim about speed. It {change} points on validation images."
+    speed = (
+        f"runs at {chosen.speedup:.2f}x the original's speed"
+        if goal.budget_only or not goal.fast_enough(chosen)
+        else f"is {chosen.speedup:.2f}x faster"
+    )
+    reason = f"The model {speed} and {change} points on validation images"
+    if goal.latency_target_ms:
+        return f"{reason}. It is the most accurate one that meets {goal.latency_target_ms:g} ms."
+    reason += f", within the budget of {goal.budget:g}."
+    if chosen.drop_interval[1] > goal.budget:
+        reason += f" With this few validation images, labels alone allow a drop of up to {chosen.drop_interval[1]:.2f}."
+        if not goal.budget_only:
+            reason += f" From how little its outputs changed, the drop to expect is {chosen.expected_drop:.2f}."
+    return reason
+
+
+def _sparsity_note(job: Job, shown: Candidate) -> str:
+    def zipped(name: str) -> str:
+        weights = job.workspace.candidate_folder(name) / model_files(job.gate.runtime)[-1]
+        return f"{len(zlib.compress(weights.read_bytes(), 1)) / 1e6:.1f} MB"
+
+    return (
+        f"{shown.sparsity:.1%} of the sparsified weights are zero. That saves bytes once the file is compressed "
+        f"({zipped(shown.name)} zipped, against the original's {zipped(BASELINE)}), but no time: on a CPU, zeros are "
+        "multiplied like any other number. The preset nncf_quantization_pruning removes filters, which does save time."
+    )
+
+
+def _timing_seconds(job: Job) -> float:
+    crowding = max(len(job.gate.standings.structures()) / _MODELS_IN_THAT_TIME, 1)
+    return min(_FINAL_TIMING_SECONDS * crowding, 0.03 * job.control.time_limit)
+
+
+def _score_test_split(job: Job, chosen: Candidate, scored_test_sets: Collection[str]) -> HeldOutScore:
+    before, (after, drop, interval) = job.gate.compare_on_test(chosen.name)
+    repeat = job.splits.test_fingerprint in scored_test_sets
+    return HeldOutScore(baseline=before, optimized=after, drop=drop, drop_interval=interval, repeat=repeat)
+
+
+def _miss_reason(job: Job, nearest: Candidate | None) -> str:
+    goal, baseline = job.gate.standings.goal, job.gate.baseline
+    if nearest is None:
+        return "No candidate was finished. Allow more time."
+    if goal.budget_only and goal.fast_enough(nearest):
+        misses = goal.further_misses(nearest)
+        return f"The recipe's model loses {nearest.worst_drop:.2f} points, and the budget is {goal.budget:g}.{misses}"
+    if goal.fast_enough(nearest):
+        return (
+            f"No faster model keeps the budget of {goal.budget:g} points. The nearest, {nearest.name}, is "
+            f"{nearest.speedup:.2f}x faster with a drop of {nearest.worst_drop:.2f} measured and "
+            f"{nearest.expected_drop:.2f} expected on unseen images.{goal.further_misses(nearest)}"
+        )
+    speed = f"{nearest.name}, takes {nearest.latency_ms:.2f} ms ({nearest.speedup:.2f}x the original's speed)."
+    if goal.latency_target_ms:
+        return f"No candidate meets {goal.latency_target_ms:g} ms on this CPU. The nearest, {speed}"
+    return (
+        f"The original is already as fast on this CPU: it takes {baseline.latency_ms:.2f} ms in "
+        f"{float_type(baseline.precision)}. The nearest candidate, {speed}"
+    )
+
+
+def _smaller_file_advice(job: Job) -> str:
+    smallest = job.gate.standings.smallest()
+    if not smallest or (ratio := job.gate.baseline.size_bytes / smallest.size_bytes) < _NOTABLY_SMALLER:
+        return ""
+    return f" For a file that is {ratio:.1f}x smaller and keeps the budget, run `otx-opt pick` with {smallest.name}."

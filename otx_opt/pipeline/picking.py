@@ -1,0 +1,108 @@
+"""Makes an entity of a candidate that a finished job kept."""
+
+import io
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from otx_opt.entities.hyperparameters import Hyperparameters
+from otx_opt.entities.labels import LabelSchemaEntity
+from otx_opt.entities.model import BASELINE_FOLDER, MANIFEST, ModelConfiguration, ModelEntity, ModelOptimizationType
+from otx_opt.entities.report import Inspection, Report, figures_of
+from otx_opt.entities.schema import merged
+from otx_opt.errors import BudgetNotMet, InputError, first_line, unknown_name
+from otx_opt.files import parse_yaml
+from otx_opt.gate.standings import UNFINISHED, Goal
+from otx_opt.pipeline.conclusion import accepted_reason
+from otx_opt.pipeline.loading import RECIPE_FILE
+from otx_opt.pipeline.packaging import Result, config_text, modelinfo, read_unmet, report_files, weights_key
+from otx_opt.runtimes.ir import IR_FILES, ONNX_FILE, model_files
+
+
+def pick_candidate(source: ModelEntity | Path, name: str, max_drop: float | None) -> ModelEntity:
+    parent, read = _open(source)
+    report = Report.model_validate_json(read("report.json"))
+    kept = {each.name: each for each in report.candidates if each.kept}
+    if name not in kept:
+        raise InputError(unknown_name("kept candidate", name, kept) if kept else "This job kept no other candidates.")
+    if name == report.candidate and report.test:
+        raise BudgetNotMet(report.reason, report)
+
+    config = parse_yaml(read("config.yaml").decode(), "config.yaml")
+    changes = {} if max_drop is None else {"nncf_optimization.maximal_accuracy_degradation": max_drop}
+    options = Hyperparameters.parse(merged({key: config.pop(key, {}) for key in Hyperparameters.model_fields}, changes))
+    chosen, goal = kept[name], Goal(options.budget, report.objective, None, report.further_budgets, report.budget_only)
+    if misses := goal.further_misses(chosen):
+        raise BudgetNotMet(f"{name} cannot be picked.{misses}")
+    if not goal.within_budget(chosen):
+        raise BudgetNotMet(
+            f"{name} has a drop of {chosen.worst_drop:.2f} measured and {chosen.expected_drop:.2f} expected, past the "
+            f"budget of {goal.budget:g}. To take it all the same, raise the budget with --max-drop."
+        )
+    if name == UNFINISHED:
+        raise BudgetNotMet("The recipe had not reached its target in this candidate.")
+    if not goal.fast_enough(chosen) and chosen.size_bytes >= report.baseline.size_bytes:
+        raise BudgetNotMet(f"{name} is neither measurably faster than the original nor smaller.")
+
+    own = _tensors(read, "weights.pth") if parent else {}
+    if parent and chosen.weights == report.lineage()[-1].weights:
+        state = own["model"]
+    else:
+        state = _tensors(read, weights_key(chosen.weights))
+    for each in report.candidates:
+        each.within_budget, each.kept = goal.within_budget(each), False
+    verdict = {"verdict": "accepted", "reason": accepted_reason(chosen, goal), "budget": goal.budget}
+    inspection = Inspection.model_validate_json(read(f"candidates/{name}/inspection.json"))
+    report = Report.model_validate(
+        dict(report)
+        | verdict
+        | figures_of(chosen)
+        | {"inspection": inspection, "test": None, "exports": [], "latency_target_ms": None}
+    )
+    report.notes = [*report.notes, f"{name} was picked from a finished search."]
+
+    own_files = model_files(report.runtime)
+    files = {
+        key: read(key) for key in ("label_schema.json", RECIPE_FILE, *(BASELINE_FOLDER + key for key in own_files))
+    }
+    files |= {key: read(f"candidates/{name}/{key}") for key in own_files}
+    run_files = IR_FILES if report.runtime == "openvino" else [ONNX_FILE]
+    for folder, figures in (("", chosen), (BASELINE_FOLDER, report.baseline)):
+        if sum(len(files[folder + key]) for key in run_files) != figures.size_bytes:
+            raise InputError(f"The files of {folder or name} in {source} are not of the size that the report gives.")
+    configuration = ModelConfiguration(options, LabelSchemaEntity.from_json(files["label_schema.json"]))
+    trains = bool(state) and not config["post_training_only"]
+    result = Result(
+        task=config["task"],
+        configuration=configuration,
+        files=files | report_files(report) | {"config.yaml": config_text(config, options)},
+        modelinfo=own | modelinfo(state, configuration, chosen.input_size) | chosen.settings,
+        optimization_type=ModelOptimizationType.NNCF if trains else ModelOptimizationType.POT,
+        methods=chosen.methods,
+        parent=parent.id if parent else None,
+        scored_test_sets=parent.scored_test_sets if parent else [],
+    )
+    entity = ModelEntity()
+    result.fill(entity, result.modelinfo)
+    return entity
+
+
+def _tensors(read: Callable[[str], bytes], key: str) -> dict[str, Any]:
+    content = read(key)
+    try:
+        return torch.load(io.BytesIO(content), weights_only=True)
+    except Exception as error:  # which kind depends on where the file is damaged
+        raise InputError(f"{key} is damaged: {first_line(error)}") from error
+
+
+def _open(source: ModelEntity | Path) -> tuple[ModelEntity | None, Callable[[str], bytes]]:
+    """A job that missed its budget left files, but no entity."""
+    if isinstance(source, Path) and (source / "report.json").exists() and not (source / MANIFEST).exists():
+        return None, partial(read_unmet, source)
+    entity = source if isinstance(source, ModelEntity) else ModelEntity.load(source)
+    if not entity.is_optimized():
+        raise InputError("This model was trained, not optimized, so it has no candidates.")
+    return entity, entity.get_data

@@ -1,0 +1,245 @@
+"""Everything that is loaded and checked before a job's long work begins."""
+
+import hashlib
+import json
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import openvino as ov
+import torch
+
+from otx_opt.data.loader import ImageLoader
+from otx_opt.data.splits import Splits, make_splits, shuffled
+from otx_opt.entities.dataset import DatasetEntity
+from otx_opt.entities.environment import OptimizationParameters, TaskEnvironment
+from otx_opt.entities.model import BASELINE_FOLDER, ModelEntity
+from otx_opt.errors import InputError, JobFailed
+from otx_opt.exports.making import check_export_options
+from otx_opt.gate.evaluator import Evaluator
+from otx_opt.gate.gate import Gate
+from otx_opt.gate.model_store import BASELINE
+from otx_opt.job.control import Control
+from otx_opt.job.job import Job
+from otx_opt.job.machine import describe_machine
+from otx_opt.job.teacher import Teacher
+from otx_opt.job.workspace import Workspace
+from otx_opt.network.finishing import to_openvino
+from otx_opt.network.network import Network
+from otx_opt.network.quantizers import QUANTIZERS
+from otx_opt.pipeline.conclusion import note_unprotected_classes, seconds_to_conclude
+from otx_opt.pipeline.execution import check_recipe
+from otx_opt.pipeline.loading import apply_preprocessing, load_inputs, settled_preprocessing
+from otx_opt.recipe.composition import continued
+from otx_opt.recipe.recipe import Recipe
+from otx_opt.runtimes.ir import IR_FILES, ONNX_FILE, Description, entity_model
+from otx_opt.runtimes.openvino import CompiledModel
+from otx_opt.task.problem import Problem
+
+_EXPORT_CHECK_IMAGES = 8
+_MOSTLY_INDEPENDENT = 0.9
+_EXPORT_TOLERANCE = 0.01
+_QUANTIZED = {"FakeQuantize", "QuantizeLinear", "DequantizeLinear"}
+
+
+@contextmanager
+def open_job(
+    problem: Problem,
+    environment: TaskEnvironment,
+    dataset: DatasetEntity,
+    recipe: Recipe,
+    control: Control,
+    folder: Path,
+    parameters: OptimizationParameters,
+    mode: str,
+    may_train: bool,
+) -> Iterator[Job]:
+    options = environment.hyper_parameters
+    if not dataset.items:
+        raise InputError("The dataset holds no images.")
+    # Training reseeds torch at each step. The caller's own random state is put back afterwards.
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(options.job.seed)
+        trains_first = may_train and recipe.dense_epochs > 0 and bool(recipe.active_stages[0].scheduled)
+        inputs = load_inputs(
+            problem,
+            environment,
+            dataset,
+            trains=mode == "train",
+            may_train_head=trains_first,
+            # An entity's INT8 is in its IR. A checkpoint has only its quantizers.
+            quantizers=mode == "export" and environment.model is None,
+            confined=parameters.confined,
+        )
+        network, dataset = inputs.network, inputs.dataset
+        splits = make_splits(
+            dataset, options.job.seed, lambda hashes, total: control.track("Checking images", hashes, total)
+        )
+        _say_what_was_found(control, network, dataset, splits)
+        _check_model(problem, network, options.job.runtime)
+        control.step("Exporting to OpenVINO")
+        control.progress(5)
+
+        identity = {
+            "options": options.model_dump(exclude={"job": {"time_limit", "exports"}, "recipe": True}),
+            "budget": options.budget,
+            "recipe": recipe.data,
+            "may_train": may_train,
+            "teacher": environment.teacher and environment.teacher.id,
+            "labels": dataset.label_schema.names,
+            "multi_label": dataset.label_schema.multi_label,
+            "preprocessing": network.preprocessing.model_dump(),
+            "data": splits.fingerprint,
+            "model": _model_hash(problem, network),
+            "parent": environment.model and environment.model.id,
+            "machine": describe_machine(),  # INT8 scores and all timings hold for one kind only
+        }
+        fingerprint = hashlib.sha256(json.dumps(identity).encode()).hexdigest()
+        workspace = Workspace(folder, fingerprint, resume=parameters.resume)
+        try:
+            if workspace.resumed:
+                control.note("The job went on from work that an earlier run had left.")
+                control.elapsed = max(control.elapsed, workspace.read("elapsed") or 0)
+            loader, labels = ImageLoader(), dataset.label_schema
+            evaluator = Evaluator(type(problem), loader, control)
+            sample = shuffled([splits.validation[place] for place in splits.independent]) + splits.train
+            settle = partial(settled_preprocessing, problem, environment, inputs, evaluator, sample)
+            gate = Gate(problem, labels, splits, options, evaluator, workspace, budget_only=recipe.has_own_aim)
+            job = Job(
+                problem=problem,
+                options=options,
+                network=network,
+                start=network,
+                label_schema=labels,
+                splits=splits,
+                loader=loader,
+                control=control,
+                workspace=workspace,
+                gate=gate,
+                may_train=may_train,
+                teacher=Teacher(gate, _teacher(environment, dataset), shares_features=not network.edits.resized),
+                run_config=parameters.run_config,
+                confined=parameters.confined,
+                recipe_text=recipe.to_yaml(),
+                history_text=continued(inputs.history, recipe).to_yaml(),
+                baseline_epoch=math.inf if mode == "train" else recipe.dense_epochs if inputs.has_new_head else 0,
+            )
+            check_recipe(recipe, job)
+            for export in options.job.exports:
+                check_export_options(job, export)
+            apply_preprocessing(network, control, *workspace.remember("preprocessing", settle))
+            yield job
+        except InputError:
+            if not workspace.resumed and not workspace.holds_long_work():
+                workspace.discard()  # other input makes it another job
+            raise
+        finally:
+            workspace.release()
+
+
+def score_original(job: Job, parent: ModelEntity | None) -> None:
+    """The baseline is the first ancestor, so that the drops of successive jobs add up to one budget."""
+    check_export(job)
+    if parent and not job.baseline_epoch and BASELINE_FOLDER + IR_FILES[0] in parent.data_keys:
+        graph, onnx = entity_model(parent, BASELINE_FOLDER), None
+        if job.gate.runtime != "openvino":
+            if BASELINE_FOLDER + ONNX_FILE not in parent.data_keys:
+                raise InputError("This entity holds its original for OpenVINO only. Start from the original model.")
+            onnx = parent.get_data(BASELINE_FOLDER + ONNX_FILE)
+        job.gate.set_baseline(graph, Description.read(graph).preprocessing, onnx)
+    elif job.baseline_epoch and not job.workspace.candidate_folder(BASELINE).exists():
+        job.control.note(
+            f"The budget counts from the model at epoch {job.baseline_epoch:g}, before the recipe compresses it."
+        )
+        return
+    else:
+        job.gate.set_original(job.network)
+    job.control.reserve = seconds_to_conclude(job)
+    note_unprotected_classes(job)
+
+
+def check_export(job: Job) -> None:
+    """Rounding can tip either way in two runtimes, so only a float model must match."""
+    if job.network.module is None or hasattr(job.network.module, QUANTIZERS) or job.network.simulation:
+        return
+    job.control.step("Exporting to OpenVINO")
+    exported = CompiledModel(job.network.export())
+    for batch in job.training_inputs(_EXPORT_CHECK_IMAGES, job.network.preprocessing, "Checking the export"):
+        expected = job.network.run(batch)
+        if not np.isfinite(expected).all():
+            raise InputError("The model's outputs are not finite. Its weights are probably damaged.")
+        error = np.abs(exported(batch) - expected).max() / max(np.abs(expected).max(), 1e-6)
+        if not error <= _EXPORT_TOLERANCE:
+            raise JobFailed(
+                f"The OpenVINO export does not match PyTorch: outputs differ by {error:.0%} of their size. "
+                "Tracing cannot follow a forward() that branches on the image or draws random numbers."
+            )
+
+
+def _check_model(problem: Problem, network: Network, runtime: str) -> None:
+    if network.module is None and any(node.get_type_name() in _QUANTIZED for node in network.export().get_ops()):
+        raise InputError("The model's file is already quantized. Give the float model that it was made from.")
+    if runtime != "openvino" and (network.module is None or "onnx" not in problem.export_formats):
+        raise InputError(f"The runtime {runtime} needs a PyTorch model, of a task that exports to ONNX.")
+
+
+def _teacher(environment: TaskEnvironment, dataset: DatasetEntity) -> ov.Model | None:
+    if environment.teacher is None:
+        return None
+    graph = entity_model(environment.teacher)
+    if Description.read(graph).label_schema.names != dataset.label_schema.names:
+        raise InputError("The teacher has other classes than the model, or has them in another order.")
+    return graph
+
+
+def _say_what_was_found(control: Control, network: Network, dataset: DatasetEntity, splits: Splits) -> None:
+    for note in network.notes + dataset.notes:
+        control.note(note)
+    for note in network.key_notes:
+        control.note(note, key=True)
+    if not network.preprocessing.known:
+        control.note("The images came as ready tensors, so the result takes such tensors and not raw images.")
+    if splits.duplicates_left_out:
+        control.note(
+            f"{splits.duplicates_left_out} training images also stand in another split, or nearly, and were left out."
+        )
+    if splits.validation_left_out:
+        control.note(
+            f"Most training images nearly repeat a validation image. So {splits.validation_left_out} validation "
+            "images were left out, and their scenes serve for training."
+        )
+    if len(splits.independent) < _MOSTLY_INDEPENDENT * len(splits.validation):
+        control.note(
+            f"The {len(splits.validation)} validation images are near-duplicates of {len(splits.independent)}, and "
+            "count as that many.",
+            key=True,
+        )
+    if splits.test_left_out:
+        rest = "and were left out of it" if splits.test else "so there is no test"
+        control.note(
+            f"{splits.test_left_out} images of the test split repeat images of another split, {rest}.", key=True
+        )
+    if splits.validation_set_aside:
+        control.note(
+            f"There is no validation split, so {len(splits.validation)} training images were set aside. "
+            "A model that was trained on this data has probably seen them, and may lose more on new images."
+        )
+
+
+def _model_hash(problem: Problem, network: Network) -> str:
+    """Of what the model computes, as its export shows it, and of the weights that training would start from."""
+    digest, places = hashlib.sha256(), dict[ov.Node, int]()
+    for node in to_openvino(problem, network).get_ordered_ops():
+        places[node] = len(places)
+        inputs = [(places[value.node], value.index) for value in node.input_values()]
+        is_constant = node.get_type_name() == "Constant"
+        settings = (str(node.output(0).element_type), list(node.shape)) if is_constant else node.get_attributes()
+        digest.update(
+            repr((node.get_type_name(), inputs, settings)).encode() + (node.data.tobytes() if is_constant else b"")
+        )
+    for tensor in network.module.state_dict().values() if network.module is not None else ():
+        digest.update(tensor.contiguous().numpy().tobytes())
+    return digest.hexdigest()

@@ -1,0 +1,1 @@
+"""Saving, running and timing models in OpenVINO and ONNX Runtime. No torch."""

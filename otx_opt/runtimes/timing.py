@@ -1,0 +1,142 @@
+"""Times models in short alternating turns, so that a change in the machine's load hits them all alike."""
+
+import itertools
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import openvino as ov
+
+from otx_opt.runtimes.openvino import CompiledModel, Deployment, OnnxModel
+
+_TURN_SECONDS = 0.02
+_FEWEST_ROUNDS = 9
+_COMPILATIONS = 4
+_COMPILED_BYTES_PER_SECOND = 50e6
+
+Images = Sequence[np.ndarray]
+KernelTimes = list[tuple[list[str], float]]
+
+
+@dataclass(frozen=True)
+class Timing:
+    latency_ms: float
+    speedup: float
+    """Over the first model of the comparison."""
+    speedup_interval: tuple[float, float]
+
+
+class Timer:
+    """Every measurement of speed goes through `timer`, so that tests can put a predictable one in its place."""
+
+    def compare(
+        self, models: Sequence[Deployment], seconds: float, objective: str = "latency", images: Sequence[Images] = ()
+    ) -> list[Timing]:
+        """Takes about `seconds`, or longer for slow models. For throughput, latency is the time per image.
+
+        `images` has each model's inputs. Without them it gets noise, on which a detector's NMS has other work to do.
+        """
+        rounds: list[list[float]] = []
+        end = time.perf_counter() + seconds
+        # Where its weights land in memory makes one compilation of a small model several percent faster than
+        # the next. So all models are compiled together, and again for as long as that is cheap.
+        while not rounds or time.perf_counter() < end:
+            started = time.perf_counter()
+            turns = [_turn(model, objective, own) for model, own in itertools.zip_longest(models, images)]
+            compiling = time.perf_counter() - started
+            end += compiling
+            share = max(seconds / _COMPILATIONS, compiling)
+            rounds += _rounds(turns, min(share, end - time.perf_counter()), _FEWEST_ROUNDS - len(rounds))
+            del turns
+
+        times = np.array(rounds)
+        ratios = np.sort(times[:, :1] / times, axis=0)
+        # The order statistics that bound a median with 95% confidence.
+        outside = max(0, math.floor(len(times) / 2 - 0.98 * math.sqrt(len(times))))
+        # Each latency follows from its paired ratio, which is steadier than its own median.
+        first_ms, medians = 1000 * float(np.median(times[:, 0])), np.median(ratios, axis=0).tolist()
+        return [
+            Timing(first_ms / median, median, (float(own[outside]), float(own[-1 - outside])))
+            for median, own in zip(medians, ratios.T, strict=True)
+        ]
+
+    def profile(self, models: Sequence[Deployment], seconds: float) -> list[KernelTimes]:
+        """Each OpenVINO model's `kernel_times`."""
+        compiled = [CompiledModel(*model, profiling=True) for model in models]
+        _rounds([_latency_turn(model, _noise(model)) for model in compiled], seconds, fewest=3)
+        return [model.kernel_times() for model in compiled]
+
+
+timer = Timer()
+
+
+def least_seconds(latency_ms: float, size_bytes: int) -> float:
+    """About what one more model adds to the shortest comparison."""
+    return (_FEWEST_ROUNDS + 1) * (_TURN_SECONDS + latency_ms / 1000) + 0.1 + size_bytes / _COMPILED_BYTES_PER_SECOND
+
+
+def _rounds(turns: Sequence[Callable[[], float]], seconds: float, fewest: int) -> list[list[float]]:
+    for warm_up in turns:
+        warm_up()
+    rounds: list[list[float]] = []
+    end = time.perf_counter() + seconds
+    while len(rounds) < fewest or time.perf_counter() < end:
+        rounds.append([turn() for turn in turns])
+    return rounds
+
+
+def _turn(deployment: Deployment, objective: str, images: Images | None) -> Callable[[], float]:
+    if isinstance(deployment.model, bytes):
+        session = OnnxModel(deployment.model)
+        return _repeated(session.outputs, images or _noise(session))
+    model = CompiledModel(*deployment, objective)
+    return (_throughput_turn if objective == "throughput" else _latency_turn)(model, images or _noise(model))
+
+
+def _noise(model: CompiledModel | OnnxModel) -> Images:
+    shape = model.session.get_inputs()[0].shape if isinstance(model, OnnxModel) else model.compiled.input(0).shape
+    return [np.random.default_rng(0).standard_normal(tuple(shape), np.float32)]
+
+
+def _latency_turn(model: CompiledModel, images: Images) -> Callable[[], float]:
+    def infer(image: ov.Tensor) -> None:
+        model.request.set_input_tensor(image)
+        model.request.infer(share_outputs=True)
+
+    return _repeated(infer, [ov.Tensor(image) for image in images])
+
+
+def _repeated(call: Callable[[np.ndarray], object], images: Images) -> Callable[[], float]:
+    stream = itertools.cycle(images)
+
+    def one_call() -> float:
+        image, start = next(stream), time.perf_counter()
+        call(image)
+        return time.perf_counter() - start
+
+    def turn() -> float:
+        # The first call finds the caches filled by the other model. That matters only if it is short.
+        times = [one_call()]
+        while sum(times) < _TURN_SECONDS or (len(times) < 3 and sum(times) < 2 * _TURN_SECONDS):
+            times.append(one_call())
+        return float(np.median(times[1:] or times))
+
+    return turn
+
+
+def _throughput_turn(model: CompiledModel, images: Images) -> Callable[[], float]:
+    queue = ov.AsyncInferQueue(model.compiled)
+    for index in range(len(queue)):
+        queue[index].set_input_tensor(ov.Tensor(images[index % len(images)]))
+
+    def turn() -> float:
+        start, count = time.perf_counter(), 0
+        while count < 2 * len(queue) or count % len(queue) or time.perf_counter() - start < 2 * _TURN_SECONDS:
+            queue.start_async()
+            count += 1
+        queue.wait_all()
+        return (time.perf_counter() - start) / count
+
+    return turn

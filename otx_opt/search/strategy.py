@@ -1,0 +1,227 @@
+"""Decides what the search tries next, from the candidates judged so far and nothing else."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from statistics import NormalDist, fmean
+
+from otx_opt.entities.report import Candidate
+from otx_opt.gate.estimate import Z_95
+from otx_opt.gate.standings import Standings
+from otx_opt.modifiers.pruning.planning import Plan
+from otx_opt.search.forecast import Point, forecast
+
+_FIRST_SPEEDUP = 1.4
+_LEAST_GAIN = 1.04
+_MOST_GAIN = 2.5
+_MARGIN = 0.95
+_LEAST_PROMISE = 0.004
+# By what factor distillation shortens a distance, until that is measured. Least squares leaves it little to do,
+# except after a change of input size.
+_REACH, _REACH_WHEN_RESIZED = 1.1, 1.3
+# That factor varies widely with the model and the CPU's speed. These powers of it count as equally likely.
+_REACH_POWERS = (0.5, 1, 1.75)
+_LEAST_DISTILLATION_COST, _MOST_DISTILLATION_COST = 3, 8  # in cuts
+_MOST_ROUNDS = 3
+# Distillation trains on close crops, so it suits a zoomed input better than the first comparison shows.
+_ZOOM_ALLOWANCE = 1.03
+# Candidates are scored on the same images and share most of their luck. This much of the spread is their own.
+_OWN_LUCK = 0.55
+# A cut this close in speed to one that labels vetoed makes many of the same mistakes, and has half the chance.
+_SIBLING_GAP = 1.1
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """How the search made a candidate. It is kept in the candidate's details."""
+
+    level: int = 0
+    zoomed: bool = False
+    rounds: int = 0
+    """Of distillation."""
+    seconds: float = 0
+    """To make it, without any distillation."""
+
+
+@dataclass(frozen=True)
+class Step:
+    """A candidate to make."""
+
+    name: str
+    parent: str | None
+    size: tuple[int, int]
+    attempt: Attempt
+
+    @property
+    def same_structure(self) -> bool:
+        """As its parent: it was only distilled, or only cropped closer."""
+        return self.attempt.rounds > 0 or (self.attempt.zoomed and not self.attempt.level)
+
+
+class Strategy:
+    """Chooses the search's steps. It builds nothing, so recorded candidates can stand in for real ones.
+
+    Whoever takes a step enters its candidate in `standings` before asking for the next.
+    """
+
+    def __init__(self, standings: Standings, start: Point, baseline_ms: float, start_name: str | None = None) -> None:
+        """`start` is the model before any cut, and `start_name` its candidate if it has one."""
+        self._start_name = start_name
+        self._standings, self._goal, self._start = standings, standings.goal, start
+        self._needed_speedup = baseline_ms / self._goal.latency_target_ms if self._goal.latency_target_ms else None
+
+    def size_steps(self, sizes: Sequence[tuple[int, int]], *, may_zoom: bool) -> Iterator[Step]:
+        """Ever smaller inputs, each also with a closer crop if the model crops its images anyway."""
+        for size in sizes:
+            steps = [Step(name := f"size{size[0]}", self._start_name, size, Attempt())]
+            steps += [Step(f"{name}-zoomed", name, size, Attempt(zoomed=True))] * may_zoom
+            yield from steps
+            closest = min((self._standings[step.name] for step in steps), key=lambda each: each.distance)
+            if not self._wants_smaller_input(closest):
+                return
+
+    def pruning_steps(
+        self, plans: Sequence[Plan], cuts_left: Callable[[], float], *, may_distil: bool
+    ) -> Iterator[Step]:
+        while cuts_left() > 1 and (move := self.next_move(plans, may_distil=may_distil, cuts_left=cuts_left())):
+            yield self._cut(move) if isinstance(move, Point) else self._distillation(move)
+
+    def cuts_in(self, seconds: float, judging_seconds: float) -> float:
+        """How many more pruned candidates that time would make, going by the last."""
+        making = [how.seconds for _, how in self.attempts() if not how.rounds]
+        return seconds / max(sum(making[-1:]) + judging_seconds, 1e-3)
+
+    def _cut(self, point: Point) -> Step:
+        if not (resized := self.unpruned_at(point.size)):
+            return Step(f"pruned{point.level}", self._start_name, point.size, Attempt(point.level))
+        parent, how = resized
+        return Step(f"{parent.name}-pruned{point.level}", parent.name, point.size, Attempt(point.level, how.zoomed))
+
+    @staticmethod
+    def _distillation(student: Candidate) -> Step:
+        how = Attempt(**student.details["search"])
+        name = f"{student.name.partition('-distilled')[0]}-distilled{how.rounds + 1 if how.rounds else ''}"
+        return Step(name, student.name, student.working_size, replace(how, rounds=how.rounds + 1))
+
+    def attempts(self) -> list[tuple[Candidate, Attempt]]:
+        return [(each, Attempt(**each.details["search"])) for each in self._standings if each.is_from_search]
+
+    def unpruned_at(self, size: tuple[int, int]) -> tuple[Candidate, Attempt] | None:
+        """The better framing of a smaller input."""
+        found = [
+            (each, how) for each, how in self.attempts() if each.working_size == size and not how.level + how.rounds
+        ]
+        return min(found, key=lambda pair: pair[0].distance / _ZOOM_ALLOWANCE ** pair[1].zoomed, default=None)
+
+    def _wants_smaller_input(self, last: Candidate) -> bool:
+        if self._needed_speedup and self._goal.fast_enough(last):
+            return False
+        return 1.5 * last.expected_drop <= self._goal.budget  # each step down about doubles the distance
+
+    def next_move(self, plans: Sequence[Plan], *, may_distil: bool, cuts_left: float) -> Point | Candidate | None:
+        """A setting to cut to, or a candidate to distil. `cuts_left` is the time that is left, counted in cuts."""
+        measured = self._measured()
+        if len(plans) > 1 and not any(point.level for point in measured):
+            # The first cut gives the forecast its scale. It goes where there is both speed and room.
+            roomy = [point for point in measured if self._fits(1.5 * point.distance)] or measured[:1]
+            level = min(range(1, len(plans)), key=lambda level: abs(plans[level].speedup - _FIRST_SPEEDUP))
+            return replace(max(roomy, key=lambda point: point.speedup), level=level)
+
+        farthest = _MOST_GAIN * max(plans[point.level].speedup for point in measured)
+        points = [point for point in forecast(plans, measured) if plans[point.level].speedup <= farthest]
+        students = self._students() if may_distil and cuts_left > 2 else []
+        if self._needed_speedup:
+            points = [point for point in points if not self._vetoed_siblings(point)]
+            return self._toward_target(self._needed_speedup, points, students)
+
+        # Distillation takes half of the time that is left, in which several other cuts could be tried.
+        cost = min(max(cuts_left / 2, _LEAST_DISTILLATION_COST), _MOST_DISTILLATION_COST)
+        moves: list[tuple[float, float, Point | Candidate]] = []
+        for point in points:
+            chance = 0.5 ** self._vetoed_siblings(point)
+            moves.append((chance * self._promise(point.speedup, point.distance), 1, point))
+            if may_distil and cuts_left > 4:
+                reach = self._reach(point.size)
+                promise = fmean(self._promise(point.speedup, point.distance / reach**power) for power in _REACH_POWERS)
+                moves.append((chance * promise, 1 + cost, point))
+        for student, reach in students:
+            promise = fmean(self._distilled_promise(student, reach**power) for power in _REACH_POWERS)
+            moves.append((promise, cost, student))
+        # Cost only sets the order. Time that is left has no other use, so a dear move is no reason to stop.
+        worthwhile = [(promise / cuts, move) for promise, cuts, move in moves if promise >= _LEAST_PROMISE]
+        return max(worthwhile, key=lambda pair: pair[0], default=(0, None))[1]
+
+    def _distilled_promise(self, student: Candidate, reach: float) -> float:
+        """Its distance is known rather than forecast. Its luck with the labels stays as far as its errors do."""
+        luck = (self._goal.binding_drop(student) - self._likely_drop(student.distance)) / reach**2
+        return self._promise(student.speedup, _MARGIN * student.distance / reach, luck, math.sqrt(1 - reach**-4))
+
+    def _toward_target(
+        self, needed: float, points: list[Point], students: list[tuple[Candidate, float]]
+    ) -> Point | Candidate | None:
+        best, points = self._standings.best(), [point for point in points if self._fits(point.distance)]
+        fast = [point for point in points if point.speedup >= _LEAST_GAIN * needed]
+        if closer := [point for point in fast if not best or point.distance < 0.9 * best.distance]:
+            return min(closer, key=lambda point: point.distance)
+        if best:
+            return next((each for each, _ in students if each is best), None)
+        if near := [each for each, reach in students if each.speedup >= needed and self._fits(each.distance / reach)]:
+            return min(near, key=lambda each: each.distance)
+        reached = _LEAST_GAIN * max(each.speedup for each in self._measured())
+        return max((point for point in points if point.speedup > reached), key=lambda p: p.speedup, default=None)
+
+    def _vetoed_siblings(self, point: Point) -> int:
+        return sum(
+            1 / _SIBLING_GAP < point.speedup / each.speedup < _SIBLING_GAP
+            for each, how in self.attempts()
+            if how.level and not how.rounds and each.working_size == point.size
+            if not each.within_budget and each.expected_drop <= self._goal.budget
+        )
+
+    def _students(self) -> list[tuple[Candidate, float]]:
+        """Each with its reach. A further round gains about half as much as the first."""
+        taught = {each.parent for each, how in self.attempts() if how.rounds}
+        return [
+            (each, self._reach(each.working_size) ** (0.5 if how.rounds else 1))
+            for each, how in self.attempts()
+            if each.name not in taught and how.rounds < _MOST_ROUNDS
+        ]
+
+    def _promise(self, speedup: float, distance: float, luck: float = 0, newness: float = 1) -> float:
+        """The expected gain in speed over the best candidate, as a share of it. `newness` scales what is unknown."""
+        best = self._standings.best()
+        gain = speedup / (best.speedup if best else 1)
+        if gain < _LEAST_GAIN or not self._fits(distance):
+            return 0
+        errors = sum(((each.drop_interval[1] - each.drop) / Z_95) ** 2 for each in self._standings)
+        spread = math.sqrt(errors * distance / (sum(each.distance for each in self._standings) + 1e-9))
+        measured = NormalDist(self._likely_drop(distance) + luck, _OWN_LUCK * newness * spread + 1e-9)
+        return (gain - 1) * measured.cdf(self._goal.budget)
+
+    def _likely_drop(self, distance: float) -> float:
+        """On the validation images. If the original was lucky on those, every candidate measures above its due."""
+        doubt = self._goal.budget
+        measured = doubt + sum(map(self._goal.binding_drop, self._standings))
+        expected = doubt + sum(each.expected_drop for each in self._standings)
+        return self._standings.expected_drop(distance) * measured / (expected + 1e-9)
+
+    def _measured(self) -> list[Point]:
+        return [self._start] + [
+            Point(each.working_size, how.level, each.speedup, each.distance)
+            for each, how in self.attempts()
+            if not how.rounds and (how.level or (each, how) == self.unpruned_at(each.working_size))
+        ]
+
+    def _reach(self, size: tuple[int, int]) -> float:
+        resized = size != self._start.size
+        gains = [
+            self._standings[each.parent].distance / max(each.distance, 1e-9)
+            for each, how in self.attempts()
+            if how.rounds == 1 and each.parent and (each.working_size != self._start.size) == resized
+        ]
+        if not gains:
+            return _REACH_WHEN_RESIZED if resized else _REACH
+        return max(sum(gains) / len(gains), 1) ** 0.8  # the next has less time
+
+    def _fits(self, distance: float) -> bool:
+        return self._standings.expected_drop(distance) <= _MARGIN * self._goal.budget

@@ -1,1 +1,0 @@
-"""The one-call interface. The CLI is a thin layer over these functions."""
