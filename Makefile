@@ -1,12 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses logical --maxprocesses 4 --dist loadscope
 
-.PHONY: install demo test test-real lint
+# `make install CPU_ONLY=1` takes PyTorch's CPU wheels, which spares 4 GB of CUDA libraries.
+CPU_WHEELS ?= https://download.pytorch.org/whl/cpu
+
+.PHONY: install demo test test-real test-unit lint
 
 install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
+ifdef CPU_ONLY
+	$(BIN)/python -m pip install --no-deps --constraint constraints.txt --index-url $(CPU_WHEELS) torch torchvision
+endif
 	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[dev]"
 	touch $@
 
@@ -14,7 +21,10 @@ demo: install
 	$(BIN)/otx-opt demo
 
 test: install
-	$(BIN)/pytest --numprocesses logical --maxprocesses 4 --dist loadscope
+	$(PYTEST)
+
+test-unit: install
+	$(PYTEST) tests/unit
 
 # OTX_OPT_DATA names the folder with the datasets of docs/benchmarks.md.
 test-real: install

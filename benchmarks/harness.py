@@ -20,8 +20,9 @@ from otx_opt.data.loader import ImageLoader
 from otx_opt.data.splits import make_splits
 from otx_opt.entities.report import InferencePrecision
 from otx_opt.plugins import TASKS
+from otx_opt.runtimes.base import Deployment
 from otx_opt.runtimes.ir import save_model
-from otx_opt.runtimes.openvino import CompiledModel, Deployment, precisions_for
+from otx_opt.runtimes.openvino import OPENVINO, CompiledModel
 from otx_opt.runtimes.timing import Timer, Timing
 
 PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
@@ -126,11 +127,11 @@ class Bench:
         self, graphs: Sequence[ov.Model], seconds: float = TIMING_SECONDS
     ) -> list[tuple[Timing, InferencePrecision]]:
         """Each at its faster precision, interleaved, on validation images. Speed-ups are over the first."""
-        steps, precisions = otx_opt.Description.read(graphs[0]).preprocessing, precisions_for(graphs[0])
+        steps, precisions = otx_opt.Description.read(graphs[0]).preprocessing, OPENVINO.precisions()
         ways, images = [], []
         for graph in graphs:
             own = steps.changed(input_size=list(graph.input(0).shape)[2:])
-            ways += [Deployment(graph, each) for each in precisions]
+            ways += [Deployment(OPENVINO, graph, each) for each in precisions]
             images += [list(self._loader.inputs(self.splits.validation[:8], own))] * len(precisions)
         timings = iter(Timer().compare(ways, seconds, images=images))
         fastest = [max(((next(timings), each) for each in precisions), key=lambda way: way[0].speedup) for _ in graphs]

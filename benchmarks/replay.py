@@ -7,7 +7,7 @@ each really lost. With the same --out, a changed constant is tried without recor
 
 import json
 import zipfile
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from benchmarks.harness import arguments, run_job, write_row
@@ -18,18 +18,18 @@ import numpy as np
 import otx_opt
 from otx_opt import Hyperparameters, ModelEntity, ModelTemplate, OptimizationType, Subset, TaskEnvironment, demo
 from otx_opt.data.splits import shuffled
-from otx_opt.entities.report import Candidate
-from otx_opt.gate.model_store import BASELINE
+from otx_opt.entities.report import Candidate, Details, SearchStep
+from otx_opt.gate.baseline import outputs_of
+from otx_opt.gate.goal import Goal
 from otx_opt.gate.scoring import Reference, Scoring
-from otx_opt.gate.standings import Goal, Standings
+from otx_opt.gate.standings import Standings
+from otx_opt.job.workspace import BASELINE
 from otx_opt.modifiers.pruning.planning import Plan
 from otx_opt.modifiers.quantization import Quantize
-from otx_opt.modifiers.quantization.precedent import Precedent
-from otx_opt.runtimes.openvino import Deployment
 from otx_opt.search.budgeted import Search
 from otx_opt.search.forecast import Point
 from otx_opt.search.options import PruningSearch
-from otx_opt.search.strategy import Attempt, Step, Strategy
+from otx_opt.search.strategy import Step, Strategy
 from otx_opt_tasks.classification import ClassificationTask
 
 JOBS = 200
@@ -78,19 +78,17 @@ def record(case: str, data: Path, out: Path) -> None:
     class Recorder(ClassificationTask):
         def _optimize(self, job: otx_opt.Job) -> None:
             Quantize().apply(job)
-            search = Search(job, PruningSearch(remove_blocks=True), Precedent.of(job))
+            search = Search(job, PruningSearch(remove_blocks=True))
             sizes, plans = [job.network.working_size, *search.shrinker.smaller_sizes()][:size_count], search.plans()
             levels = np.linspace(0, share * len(plans), level_count).round().astype(int).tolist()
             grid = {(sizes[0], 0): job.gate.standings["int8"]}
             for size in sizes:
                 for place, level in list(enumerate(levels))[size == sizes[0] :]:
-                    grid[size, place] = search.take(Step(f"{size[0]}-{level}", None, size, Attempt(level)))
-            pool, store = shuffled(job.splits.test)[:POOL_IMAGES], job.gate.store
+                    grid[size, place] = search.take(Step(f"{size[0]}-{level}", None, size, SearchStep(level=level)))
+            pool = shuffled(job.data.splits.test)[:POOL_IMAGES]
 
             def outputs(name: str) -> np.ndarray:
-                description = store.description(name)
-                run = Deployment(store.runnable(name), description.inference_precision).load().outputs
-                return job.gate.evaluator.outputs(run, description, pool, f"Recording {name}")
+                return outputs_of(job, name, pool, f"Recording {name}")
 
             found = {f"{size[0]}-{place}": each for (size, place), each in grid.items()}
             arrays = {key: outputs(each.name) for key, each in found.items()}
@@ -98,7 +96,7 @@ def record(case: str, data: Path, out: Path) -> None:
             facts = {
                 "sizes": sizes,
                 "plans": [{"speedup": plans[level].speedup, "harm": float(plans[level].harm)} for level in levels],
-                "judging_seconds": job.gate.judging_seconds,
+                "judging_seconds": job.control.judging_seconds,
                 "candidates": {key: each.model_dump() for key, each in found.items()},
             }
             (out / f"{case}.json").write_text(json.dumps(facts))
@@ -141,15 +139,14 @@ class Recording:
 
         def take(step: Step) -> Candidate:
             nonlocal spent
-            recorded = self.candidates[key := f"{step.size[0]}-{step.attempt.level}"]
-            seconds = recorded.details.get("search", {}).get("seconds", 0)
-            details = {"search": asdict(replace(step.attempt, seconds=seconds))} if step.parent else {}
+            recorded = self.candidates[key := f"{step.size[0]}-{step.how.level}"]
+            details = Details(search=step.how if step.parent else None)
             figures, _ = validation.figures({"f32": self.outputs[key][shown]}, "f32")
             standings.add(recorded.model_copy(update=figures | {"name": step.name, "weights": key, "details": details}))
-            spent += seconds + self.judging_seconds
+            spent += recorded.making_seconds + self.judging_seconds
             return standings[step.name]
 
-        plain = take(Step("int8", None, self.sizes[0], Attempt()))
+        plain = take(Step("int8", None, self.sizes[0], SearchStep()))
         strategy = Strategy(standings, Point(self.sizes[0], 0, plain.speedup, plain.distance), 1, plain.name)
         if plain.expected_drop < budget:
             for step in strategy.size_steps(self.sizes[1:], may_zoom=False):

@@ -17,7 +17,7 @@ import numpy as np
 import psutil
 
 from benchmarks.harness import arguments, flowers_model, run_job, write_row
-from tests.service.harness import TOKEN, Server
+from tests.support.service import TOKEN, Server
 
 UPLOAD_BYTES = 2 * 10**9
 

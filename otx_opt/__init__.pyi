@@ -53,12 +53,14 @@ from .errors import some_of as some_of
 from .errors import unknown_name as unknown_name
 from .files import read_text as read_text
 from .files import read_yaml as read_yaml
+from .gate.gate import Origin as Origin
 from .gate.gate import Proposal as Proposal
 from .job.job import Job as Job
 from .modifiers.base import Modifier as Modifier
 from .modifiers.base import Pass as Pass
 from .modifiers.base import ScheduledModifier as ScheduledModifier
 from .modifiers.passes.nodes import changing as changing
+from .network.network import ExportedNetwork as ExportedNetwork
 from .network.network import Network as Network
 from .network.simulation import Simulated as Simulated
 from .network.weights import load_weights as load_weights
@@ -67,7 +69,7 @@ from .network.weights import without_prefix as without_prefix
 from .pipeline.base_task import BaseTask as BaseTask
 from .recipe.composition import compose_staged as compose_staged
 from .recipe.recipe import Recipe as Recipe
-from .runner.runner import Hook as Hook
+from .runner.hook import Hook as Hook
 from .runtimes.ir import Description as Description
 from .runtimes.ir import model_api_labels as model_api_labels
 from .runtimes.ir import read_model as read_model

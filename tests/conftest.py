@@ -15,10 +15,12 @@ import otx_opt
 from otx_opt.runner.runner import Runner
 from otx_opt.runtimes import timing
 from otx_opt.runtimes.counting_timer import CountingTimer
-from tests import tiny
+from tests.support import tiny
 
 timing.timer = CountingTimer()
-os.environ["PYTHONPATH"] = str(Path(__file__).parent / "support" / "site")
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(Path(__file__).parent / "support/site"), os.environ.get("PYTHONPATH")])
+)
 hypothesis.settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 

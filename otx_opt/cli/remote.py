@@ -56,7 +56,7 @@ def submit(
     from otx_opt.cli.settings import job_arguments
     from otx_opt.entities.hyperparameters import Hyperparameters, job_options
     from otx_opt.files import check_new_folder, read_text
-    from otx_opt.recipe.presets import resolve_recipe, with_recipe
+    from otx_opt.recipe.choosing import resolve_recipe, with_recipe
 
     named = {"model": model, "weights": weights, "data": data, "task": task, "labels": labels, "preset": preset}
     named |= {"recipe": recipe}

@@ -39,6 +39,9 @@ class QuantizationSettings(Scope):
     smooth_quant_alpha: float = Field(0.95, ge=0, le=1)
     """For transformers: how much of the activations' spread SmoothQuant moves into the weights."""
 
+    float_layers: list[str] = Field(default_factory=list, max_length=5000)
+    """Layers to leave in float, as a report names them. Unlike in `ignore`, what lies inside one does not count."""
+
     def settings(self) -> "QuantizationSettings":
         """Without the other fields of a modifier that extends this."""
         return QuantizationSettings(**self.model_dump(include=set(QuantizationSettings.model_fields)))

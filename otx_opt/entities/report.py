@@ -2,7 +2,9 @@
 
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, model_validator
+from pydantic import BaseModel, Field, model_validator
+
+from otx_opt.entities.quantization import QuantizationSettings
 
 Interval = tuple[float, float]
 InferencePrecision = Literal["f32", "default"]
@@ -23,6 +25,25 @@ class Layer(BaseModel):
     precision: str
 
 
+class SearchStep(BaseModel, frozen=True):
+    """How the pruning search made a candidate."""
+
+    level: int = 0
+    """Of pruning. 0 takes nothing."""
+    zoomed: bool = False
+    """It has a closer crop."""
+    rounds: int = 0
+    """Of distillation."""
+
+
+class Details(BaseModel):
+    """The settings that a candidate was made with, where its parent's do not say it all."""
+
+    quantization: QuantizationSettings | None = Field(None, exclude_if=lambda value: value is None)
+    float_layers: list[str] = Field(default=[], exclude_if=lambda value: not value)
+    search: SearchStep | None = Field(None, exclude_if=lambda value: value is None)
+
+
 class Candidate(Figures):
     name: str
     parent: str | None = None
@@ -41,7 +62,7 @@ class Candidate(Figures):
     """What the file resizes its input to, before the first layer."""
     weights: str
     """The revision of float weights behind it. Candidates that differ only in quantization share one."""
-    details: dict[str, Any] = {}
+    details: Details = Details()
     sparsity: float = 0
     """The share of zeros in the tensors that were sparsified."""
     drop: float = 0
@@ -57,13 +78,14 @@ class Candidate(Figures):
     implied_drop: float = 0
     doubt: float = 0.35
     expected_drop: float = 0
-    """The drop to expect on unseen images; see search/estimate.py."""
+    """The drop to expect on unseen images; see gate/estimate.py."""
     speedup: float = 1
     speedup_interval: Interval = (1, 1)
     within_budget: bool = False
     on_front: bool = False
     kept: bool = False
     """Its files are under candidates/, and `otx-opt pick` can make an entity of it."""
+    making_seconds: float = 0
     seconds: float = 0
     """When it was judged, counted from the start of the job."""
 
@@ -78,7 +100,7 @@ class Candidate(Figures):
 
     @property
     def is_from_search(self) -> bool:
-        return "search" in self.details
+        return self.details.search is not None
 
 
 class ClassScore(BaseModel):

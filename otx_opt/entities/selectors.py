@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable
-from typing import TYPE_CHECKING, Annotated
+from collections.abc import Collection
+from typing import Annotated
 
 import regex
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from otx_opt.errors import InputError, some_of, unknown_name
-
-if TYPE_CHECKING:
-    from torch import nn
 
 ALL, ALL_PRUNABLE = "__ALL__", "__ALL_PRUNABLE__"
 _MATCH_SECONDS = 0.2
@@ -54,28 +51,6 @@ def finds(pattern: str, name: str) -> bool:
 def spellings(name: str) -> set[str]:
     """A detector's or segmenter's wrapper holds the model that a recipe was written for as `model`."""
     return {name, name.removeprefix("model.")}
-
-
-def select_parameters(module: nn.Module, selectors: Iterable[str], *, strict: bool = True) -> dict[str, nn.Parameter]:
-    """A selector is a dotted name, `re:` and a pattern for the start of names, `__ALL__` or `__ALL_PRUNABLE__`."""
-    from torch import nn
-
-    from otx_opt.network.quantizers import QUANTIZERS
-
-    named = {name: each for name, each in module.named_parameters() if not name.startswith(QUANTIZERS)}
-    layers = nn.modules.conv._ConvNd | nn.Linear | nn.Embedding
-    prunable = {id(layer.weight) for layer in module.modules() if isinstance(layer, layers)}
-
-    def matches(selector: str, name: str) -> bool:
-        if selector.startswith("re:"):
-            return any(finds(f"^(?:{selector[3:]})", each) for each in spellings(name))
-        return selector in (ALL, *spellings(name)) or (selector == ALL_PRUNABLE and id(named[name]) in prunable)
-
-    found = {selector: {name for name in named if matches(selector, name)} for selector in selectors}
-    if strict:
-        refuse_unmatched("parameter", [selector for selector, names in found.items() if not names], named)
-    chosen = set().union(*found.values())
-    return {name: each for name, each in named.items() if name in chosen}
 
 
 def refuse_unmatched(kind: str, unmatched: list[str], names: Collection[str]) -> None:

@@ -18,7 +18,7 @@ from otx_opt.errors import BudgetNotMet, InputError
 from otx_opt.files import atomic_path, check_new_folder, parse_yaml, write_with_parents
 from otx_opt.launch import is_main_process
 from otx_opt.pipeline.base_task import UNMET_FOLDER
-from otx_opt.recipe.presets import with_recipe
+from otx_opt.recipe.choosing import with_recipe
 from otx_opt.recipe.recipe import Recipe
 from otx_opt.recipe.variables import RecipeArgs
 

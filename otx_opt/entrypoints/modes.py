@@ -28,7 +28,7 @@ from otx_opt.launch import is_main_process
 from otx_opt.pipeline.base_task import BaseTask
 from otx_opt.plugins import TASKS
 from otx_opt.quiet import quiet_libraries
-from otx_opt.recipe.presets import with_recipe
+from otx_opt.recipe.choosing import with_recipe
 from otx_opt.recipe.recipe import Recipe
 
 logger = logging.getLogger("otx_opt")

@@ -114,13 +114,16 @@ def _exported(model: object) -> tuple[type[BaseTask], DeployedModel] | None:
     """For a file that we wrote, which describes itself."""
     from otx_opt.runtimes.deployed import DeployedModel
     from otx_opt.runtimes.ir import Description, read_model
+    from otx_opt.runtimes.onnxruntime import ONNX_RUNTIME, OnnxFile
 
     if not isinstance(model, str | Path) or (suffix := Path(model).suffix.lower()) not in (".xml", ".onnx"):
         return None
     if not Description.is_in(graph := read_model(model)):
         return None
     task = TASKS.load(Description.read(graph).task)
-    return task, DeployedModel(graph, task, Path(model).read_bytes() if suffix == ".onnx" else None)
+    return task, DeployedModel(
+        graph, task, ONNX_RUNTIME, OnnxFile(Path(model).read_bytes())
+    ) if suffix == ".onnx" else DeployedModel(graph, task)
 
 
 def _score_file(

@@ -3,10 +3,10 @@
 import io
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import onnx
@@ -14,43 +14,24 @@ import openvino as ov
 import torch
 
 from otx_opt.entities.hyperparameters import ExportOptions
-from otx_opt.entities.quantization import QuantizationSettings
 from otx_opt.entities.report import InferencePrecision
 from otx_opt.errors import InputError, first_line
 from otx_opt.exports.photo_input import PHOTO_SHAPE, ir_taking_photos, onnx_taking_photos
+from otx_opt.exports.source import Source
 from otx_opt.job.job import Job
 from otx_opt.modifiers.quantization.onnx_qdq import quantize_onnx
 from otx_opt.modifiers.quantization.post_training import calibration_images, float_graph, quantize_graph
 from otx_opt.network.conversion import convert
-from otx_opt.network.finishing import Shipped, to_onnx, to_openvino, to_program
-from otx_opt.network.network import Network
-from otx_opt.network.quantizers import QUANTIZERS, without_quantizers
-from otx_opt.runtimes.ir import IR_FILES, ONNX_FILE, Description, read_model, save_model
-from otx_opt.runtimes.openvino import Run, runs_of
+from otx_opt.network.finishing import FinishedModule, to_onnx, to_openvino, to_program
+from otx_opt.runtimes.base import Run
+from otx_opt.runtimes.ir import IR_FILES, Description, save_model
+from otx_opt.runtimes.onnxruntime import ONNX_FILE, ONNX_RUNTIME
+from otx_opt.runtimes.openvino import OPENVINO
 from otx_opt.task.problem import Outputs
+from otx_opt.task.raw_outputs import all_of
 
 Save = Callable[[Path, Description], None]
 Runs = Mapping[InferencePrecision, Run]
-
-
-@dataclass
-class Source:
-    network: Network
-    """In float."""
-    is_quantized: bool = False
-    int8: ov.Model | None = None
-    """Its finished INT8 graph, if there is one."""
-    settings: QuantizationSettings = field(default_factory=QuantizationSettings)
-    inference_precision: InferencePrecision = "f32"
-    """The one that it was timed at."""
-
-    @classmethod
-    def of(cls, job: Job, network: Network, was_quantized: bool, settings: QuantizationSettings) -> Self:
-        """For a network that may hold quantizers."""
-        if not hasattr(network.module, QUANTIZERS):
-            return cls(network, was_quantized, None, settings)
-        plain = network.revised(network.revision, module=without_quantizers(network.torch_module))
-        return cls(plain, True, to_openvino(job.problem, network), settings)
 
 
 @dataclass
@@ -117,7 +98,7 @@ class OpenVino(Format):
                 yield self._saving(to_openvino(job.problem, network, quantize_graph(job, network, graph, each)))
 
     def load(self, folder: Path) -> Runs:
-        return runs_of(read_model(folder / self.file))
+        return OPENVINO.runs_of(OPENVINO.read(folder))
 
     def _graph(self) -> ov.Model:
         """Any batch fits it, so that it can be calibrated one image at a time."""
@@ -146,12 +127,14 @@ class Onnx(Format):
         if self.options.precision != "int8":
             yield self._saving(model)
             return
-        calibration = job.calibration(network, calibration_images(job, settings), lambda one: one.repeat(self.batch, 0))
+        calibration = job.data.calibration(
+            network.preprocessing, calibration_images(job, settings), lambda one: one.repeat(self.batch, 0)
+        )
         for changes in ({}, {"overflow_fix": "enable"}, {"overflow_fix": "enable", "range_estimator": "minmax"}):
             yield self._saving(quantize_onnx(model, network, calibration, settings.model_copy(update=changes)))
 
     def load(self, folder: Path) -> Runs:
-        return runs_of((folder / self.file).read_bytes())
+        return ONNX_RUNTIME.runs_of(ONNX_RUNTIME.read(folder))
 
     def _saving(self, model: onnx.ModelProto) -> Save:
         if self.options.embed_preprocessing:
@@ -174,7 +157,7 @@ class TorchScript(Format):
         try:
             with torch.no_grad():
                 example = network.example_input(2 if 0 in self.dynamic_axes else self.batch)
-                traced = torch.jit.trace(Shipped(self.job.problem, network), example, check_trace=False)
+                traced = torch.jit.trace(FinishedModule(self.job.problem, network), example, check_trace=False)
         except Exception as error:
             raise InputError(f"The model cannot be exported to TorchScript: {first_line(error)}") from error
 
@@ -208,7 +191,7 @@ def _running(module: Any) -> Runs:
     def run(batch: np.ndarray) -> Outputs:
         with torch.no_grad():
             outputs = module(torch.from_numpy(batch))
-        return [each.numpy() for each in (outputs if isinstance(outputs, tuple | list) else [outputs])]
+        return [each.numpy() for each in all_of(outputs)]
 
     return {"f32": run}
 

@@ -16,12 +16,14 @@ from jinja2 import StrictUndefined, Template
 from otx_opt.entities.hyperparameters import EXPORT_PRECISIONS, ExportOptions
 from otx_opt.entities.report import ExportRecord
 from otx_opt.errors import InputError, first_line, require_extra
-from otx_opt.exports.formats import FORMATS, Format, Source
-from otx_opt.gate.evaluator import targets_of
+from otx_opt.exports.formats import FORMATS, Format
+from otx_opt.exports.source import Source
+from otx_opt.gate.evaluator import Evaluator, targets_of
 from otx_opt.job.job import Job
-from otx_opt.network.finishing import Shipped
+from otx_opt.network.finishing import FinishedModule
+from otx_opt.runtimes.base import Run
 from otx_opt.runtimes.ir import Description
-from otx_opt.runtimes.openvino import Run
+from otx_opt.task.raw_outputs import all_of
 
 _OTHER_SIZE_STEP = 32
 _FLOAT_TOLERANCE = 0.02
@@ -34,7 +36,7 @@ def check_export_options(job: Job, options: ExportOptions) -> None:
         raise InputError(f"The task '{problem.name}' exports only to {', '.join(problem.export_formats)}.")
     if has_other_shape and not problem.takes_any_shape:
         raise InputError(f"A {problem.name} model is exported for one image of one size: its last steps need that.")
-    if job.network.module is None and (has_other_shape or options.image_size or options.format != "openvino"):
+    if not job.network.is_editable and (has_other_shape or options.image_size or options.format != "openvino"):
         raise InputError("A model that came as an ONNX or IR file exports only to OpenVINO, in the shape that it has.")
     if options.embed_preprocessing:
         job.network.preprocessing.require_known()
@@ -46,12 +48,14 @@ def make_export(job: Job, source: Source, options: ExportOptions, folder: Path) 
     """Fills `folder` only if the budget holds."""
     own = "int8" if source.is_quantized and "int8" in EXPORT_PRECISIONS[options.format] else "fp32"
     options = options.model_copy(update={"precision": options.precision or own})
-    source = _at_wanted_size(source, options)
+    source = source.at_size(options.image_size, varies=options.dynamic_size)
     kind, name = FORMATS[options.format](job, source, options), f"{options.format}-{options.precision}"
     precision = source.inference_precision if options.format == "openvino" else "f32"
     steps = source.network.preprocessing
-    description = Description(job.problem.name, job.label_schema, steps, {}, precision, options.embed_preprocessing)
-    gate, goal, items, records = job.gate, job.gate.standings.goal, job.splits.validation, []
+    description = Description(
+        job.problem.name, job.data.label_schema, steps, {}, precision, options.embed_preprocessing
+    )
+    gate, goal, items, records = job.gate, job.gate.standings.goal, job.data.splits.validation, []
     reference = gate.baseline.validation
 
     job.control.step(f"Exporting {name}")
@@ -61,10 +65,10 @@ def make_export(job: Job, source: Source, options: ExportOptions, folder: Path) 
         runs = kind.load(folder)
         _check_other_shapes(kind, runs["f32"])
         runs = {each: _one_at_a_time(run, kind.batch) for each, run in runs.items()}
-        deployed = gate.evaluator.as_deployed(runs, description, items, f"Scoring {name}")
+        deployed = Evaluator.of(job).as_deployed(runs, description, items, f"Scoring {name}")
         outputs, further = deployed.get(precision, deployed["f32"]), reference.further_drops(deployed.values())
         worst = max(map(reference.drop, deployed.values()), key=lambda each: each.drop)
-        holds = worst.drop <= goal.budget and all(further[key] <= goal.further_budgets[key] for key in further)
+        holds = goal.allows(worst.drop, further)
         score, drop, interval = reference.drop(outputs) if holds else worst
         record = ExportRecord(
             name=name,
@@ -85,20 +89,6 @@ def make_export(job: Job, source: Source, options: ExportOptions, folder: Path) 
     return min(records, key=lambda each: each.drop)
 
 
-def _at_wanted_size(source: Source, options: ExportOptions) -> Source:
-    """A model that resizes inside takes a size that is asked for directly."""
-    network = source.network
-    if options.image_size in (None, network.preprocessing.input_size) and not (
-        options.dynamic_size and network.edits.resize
-    ):
-        return source
-    network = network.cloned("resized")
-    network.resize_outside()
-    network.preprocessing = network.preprocessing.changed(input_size=options.image_size or network.working_size)
-    network.adapt_to_input_size()
-    return replace(source, network=network, int8=None)
-
-
 def _one_at_a_time(run: Run, batch: int) -> Run:
     return run if batch == 1 else lambda one: [each[:1] for each in run(one.repeat(batch, 0))]
 
@@ -114,8 +104,8 @@ def _check_other_shapes(kind: Format, run: Run) -> None:
     images = network.example_input(3 if options.batch == "dynamic" else kind.batch)
     try:
         with torch.no_grad():
-            expected = Shipped(kind.job.problem, network)(images)
-        expected, found = (expected[0] if isinstance(expected, tuple) else expected).numpy(), run(images.numpy())[0]
+            expected = FinishedModule(kind.job.problem, network)(images)
+        expected, found = all_of(expected)[0].numpy(), run(images.numpy())[0]
     except Exception as error:  # each runtime has its own
         raise InputError(f"This model takes no dynamic shape: {first_line(error)}") from error
     # Random images are far outside the ranges that INT8 was calibrated for.
@@ -134,19 +124,19 @@ def _write_companions(kind: Format, description: Description, record: ExportReco
         "precision": kind.options.precision,
         "input_shape": kind.input_shape,
         "outputs": job.problem.output_names,
-        "metric": job.gate.scoring.metric.name,
+        "metric": job.metric.name,
         "baseline_score": job.gate.baseline.validation.score,
         "budget": job.gate.standings.goal.budget,
-        "validation_images": len(job.splits.validation),
+        "validation_images": len(job.data.splits.validation),
         **record.model_dump(include={"runtime", "score", "drop", "drop_interval"}),
     }
     (folder / "export.json").write_text(json.dumps(content, indent=2, ensure_ascii=False), encoding="utf-8")
-    (folder / "labels.txt").write_text("".join(f"{name}\n" for name in job.label_schema.names), encoding="utf-8")
+    (folder / "labels.txt").write_text("".join(f"{name}\n" for name in job.data.label_schema.names), encoding="utf-8")
     (folder / "predict.py").write_text(_script(kind, description, folder), encoding="utf-8")
     if kind.options.layout == "hub":
         (folder / "README.md").write_text(_model_card(content, kind), encoding="utf-8")
-        if (module := kind.source.network.module) is not None:
-            weights = {name: tensor.contiguous().clone() for name, tensor in module.state_dict().items()}
+        if (network := kind.source.network).is_editable:
+            weights = {name: tensor.contiguous().clone() for name, tensor in network.module.state_dict().items()}
             safetensors.torch.save_file(weights, folder / "model.safetensors")
 
 

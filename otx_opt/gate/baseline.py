@@ -1,19 +1,26 @@
 """The original model's figures, which every candidate is measured against."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from otx_opt.data.splits import Splits
 from otx_opt.entities.dataset import DatasetItemEntity
+from otx_opt.entities.model import BASELINE_FOLDER, ModelEntity
 from otx_opt.entities.preprocessing import Preprocessing
 from otx_opt.entities.report import Figures, InferencePrecision
-from otx_opt.gate.evaluator import targets_of
-from otx_opt.gate.scoring import Reference
-from otx_opt.task.metric import Metric
-from otx_opt.task.problem import Problem
+from otx_opt.files import atomic_path
+from otx_opt.gate.evaluator import Evaluator, targets_of
+from otx_opt.gate.model_store import ModelStore
+from otx_opt.gate.scoring import Reference, Scoring
+from otx_opt.gate.stopwatch import time_together
+from otx_opt.job.job import Job
+from otx_opt.job.workspace import BASELINE
+from otx_opt.network.finishing import finished_for, to_openvino
+from otx_opt.runtimes.ir import Description, entity_model
 
+_TIMING_SECONDS = 0.5
 _FEWEST_TO_TELL_A_SWAP = 5
 _MOST_FURTHER_IMAGES = 200
 _DOUBTFUL_SCORE = 50
@@ -46,18 +53,57 @@ class Baseline:
         return Figures(score=self.validation.score, latency_ms=self.latency_ms, size_bytes=self.size_bytes)
 
 
-def check_baseline(
-    problem: Problem,
-    metric: Metric,
-    names: Sequence[str],
-    splits: Splits,
-    outputs: np.ndarray,
-    outputs_on: Callable[[Sequence[DatasetItemEntity]], np.ndarray],
-) -> None:
+def measure_baseline(job: Job, parent: ModelEntity | None = None, *, check: bool = True) -> Baseline:
+    """Of the parent's own baseline, or else of the job's network as it stands. An earlier run's measurements stay."""
+    store, folder, splits = ModelStore(job), job.workspace.candidate_folder(BASELINE), job.data.splits
+    if not folder.exists():
+        _save_and_score(job, parent)
+    job.control.baseline_seconds = job.workspace.read("baseline-seconds") or 0
+    outputs, preprocessing = np.load(folder / "outputs.npy"), store.description(BASELINE).preprocessing
+    if check:
+        _check(job, outputs)
+
+    def latencies() -> dict[InferencePrecision, float]:
+        ways = [store.deployment(BASELINE)._replace(precision=each) for each in job.runtime.precisions()]
+        timings = time_together(job, [(way, preprocessing) for way in ways], _TIMING_SECONDS)
+        return {way.precision: timing.latency_ms for way, timing in zip(ways, timings, strict=True)}
+
+    scoring = Scoring(job.problem, job.data.label_schema, job.options.job)
+    validation = Reference(scoring, outputs, targets_of(splits.validation), splits.independent)
+    return Baseline(preprocessing, validation, store.size_in(folder), job.workspace.remember("latencies", latencies))
+
+
+def outputs_of(job: Job, name: str, items: Sequence[DatasetItemEntity], step: str) -> np.ndarray:
+    """Of a saved model."""
+    store = ModelStore(job)
+    return Evaluator.of(job).outputs(store.deployment(name).load().outputs, store.description(name), items, step)
+
+
+def _save_and_score(job: Job, parent: ModelEntity | None) -> None:
+    started, store, items = time.monotonic(), ModelStore(job), job.data.splits.validation
+    if parent:
+        ir, model = entity_model(parent, BASELINE_FOLDER), job.runtime.stored_in(parent, BASELINE_FOLDER)
+    else:
+        ir, model = to_openvino(job.problem, job.network), finished_for(job.runtime, job.problem, job.network)
+    preprocessing = Description.read(ir).preprocessing if parent else job.network.preprocessing
+    description = Description(job.problem.name, job.data.label_schema, preprocessing)
+    with atomic_path(job.workspace.candidate_folder(BASELINE)) as staging:
+        store.save(model, description, staging, ir)
+        outputs = Evaluator.of(job).outputs(
+            job.runtime.load(job.runtime.read(staging)).outputs, description, items, "Scoring the original"
+        )
+        if settings := job.problem.tune(outputs, targets_of(items)):
+            store.save(model, replace(description, settings=settings), staging, ir)
+        np.save(staging / "outputs.npy", outputs)
+    job.workspace.write("baseline-seconds", time.monotonic() - started)
+
+
+def _check(job: Job, outputs: np.ndarray) -> None:
     """Refuses wrong labels or preprocessing.
 
     If a class scores badly and has too few validation images to show a swap, its training images are scored too.
     """
+    metric, splits, names = job.metric, job.data.splits, job.data.label_schema.names
     targets = targets_of(splits.validation)
     scored = dict.fromkeys(range(len(names)), (0, 0.0)) | metric.class_scores(outputs, targets)
     further: dict[int, list[DatasetItemEntity]] = {
@@ -66,10 +112,11 @@ def check_baseline(
         if count < _FEWEST_TO_TELL_A_SWAP and score < _DOUBTFUL_SCORE
     }
     for item in splits.train:
-        for index in further.keys() & problem.classes_in(item.target):
+        for index in further.keys() & job.problem.classes_in(item.target):
             further[index].append(item)
     enough = [own for index, own in further.items() if len(own) + scored[index][0] >= _FEWEST_TO_TELL_A_SWAP]
     items = list(dict.fromkeys(item for own in enough for item in own[: 2 * _FEWEST_TO_TELL_A_SWAP]))
     if items := items[:_MOST_FURTHER_IMAGES]:
-        metric.check_labels(np.concatenate([outputs, outputs_on(items)]), targets + targets_of(items), names)
+        more = outputs_of(job, BASELINE, items, "Checking rare classes")
+        metric.check_labels(np.concatenate([outputs, more]), targets + targets_of(items), names)
     metric.check_baseline(outputs, targets, names)

@@ -1,8 +1,8 @@
 """The drop to expect on unseen images.
 
-On a few hundred images a measured drop is off by about a point, so the fastest of many candidates
-that *measure* within the budget is usually a lucky one. A candidate's distance from the original's
-outputs is far steadier. This module finds how many points a unit of distance costs.
+On a few hundred images a measured drop is off by about a point. So of many candidates that measure within
+the budget, the fastest has usually measured too well. A candidate's distance from the original's outputs has
+far less sampling error. This module estimates the slope from distance to drop, and adds a margin.
 """
 
 from collections.abc import Sequence

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -10,8 +10,9 @@ from otx_opt.data.loader import ImageLoader
 from otx_opt.entities.dataset import DatasetItemEntity
 from otx_opt.entities.report import InferencePrecision
 from otx_opt.job.control import Control
+from otx_opt.job.job import Job
+from otx_opt.runtimes.base import Run
 from otx_opt.runtimes.ir import Description
-from otx_opt.runtimes.openvino import Run
 from otx_opt.task.problem import Problem
 
 _IMAGES_TO_COMPARE = 8
@@ -22,6 +23,10 @@ class Evaluator:
     problem: type[Problem]
     loader: ImageLoader
     control: Control
+
+    @classmethod
+    def of(cls, job: Job) -> Self:
+        return cls(type(job.problem), job.data.loader, job.control)
 
     def outputs(self, run: Run, description: Description, items: Sequence[DatasetItemEntity], step: str) -> np.ndarray:
         """What the metrics read: a row for each image. `step` names the work in the job's progress."""

@@ -4,25 +4,25 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from otx_opt.entities.report import Candidate
-from otx_opt.gate.gate import Gate
-from otx_opt.gate.model_store import BASELINE
-from otx_opt.runtimes.openvino import Deployment
+from otx_opt.gate.stopwatch import time_together
+from otx_opt.job.job import Job
+from otx_opt.job.workspace import BASELINE
 
 _MOST_BYTES_AT_ONCE = 300e6
 
 
-def time_again(gate: Gate, seconds: float) -> None:
-    """That also takes the luck out of the best of many short timings. Twins of one structure share a timing."""
-    standings, store, original = gate.standings, gate.store, gate.store.runnable(BASELINE)
+def time_again(job: Job, seconds: float) -> None:
+    """The best of many short timings is too high, and a fresh one is not. Models of one structure share a timing."""
+    gate, standings, store = job.gate, job.gate.standings, job.gate.store
     for number, group in enumerate(_groups(standings.structures())):
-        gate.evaluator.control.step("Timing all candidates together")
+        job.control.step("Timing all candidates together")
         # The group with the fastest candidates also settles how the original runs best.
         precisions = sorted(gate.baseline.latencies, key=gate.baseline.latencies.__getitem__)[: 1 if number else None]
-        models = [(Deployment(original, each), gate.baseline.preprocessing) for each in precisions]
-        for each in group:
-            deployment = Deployment(store.runnable(each.name), each.inference_precision)
-            models.append((deployment, store.description(each.name).preprocessing))
-        timings = gate.time(models, seconds)
+        models = [
+            (store.deployment(BASELINE)._replace(precision=each), gate.baseline.preprocessing) for each in precisions
+        ]
+        models += [(store.deployment(each.name), store.description(each.name).preprocessing) for each in group]
+        timings = time_together(job, models, seconds)
         own, timings = timings[: len(precisions)], timings[len(precisions) :]
         if not number:
             latencies = {each: timing.latency_ms for each, timing in zip(precisions, own, strict=True)}

@@ -1,38 +1,45 @@
 """The files of the baseline and of each candidate, in a job's workspace."""
 
 from pathlib import Path
+from typing import Any
 
 import openvino as ov
 import torch
 
+from otx_opt.entities.report import Candidate
 from otx_opt.files import atomic_path
-from otx_opt.job.workspace import Workspace
+from otx_opt.job.job import Job
 from otx_opt.network.network import Network
-from otx_opt.network.storage import network_state
-from otx_opt.runtimes.ir import IR_FILES, ONNX_FILE, Description, read_model, save_model, unfinished
-from otx_opt.runtimes.openvino import Runnable
-from otx_opt.task.problem import Problem
-
-BASELINE = "baseline"
+from otx_opt.network.storage import load_into, network_state, structural
+from otx_opt.runtimes.base import Deployment
+from otx_opt.runtimes.ir import IR_FILES, Description, read_model, save_model, unfinished
 
 
 class ModelStore:
-    """Each model has an IR. Under another runtime than OpenVINO it also has an ONNX file, which is what runs."""
+    def __init__(self, job: Job) -> None:
+        self._workspace, self._problem, self.runtime = job.workspace, job.problem, job.runtime
 
-    def __init__(self, workspace: Workspace, problem: Problem, runtime: str) -> None:
-        self._workspace, self._problem, self._runs_ir = workspace, problem, runtime == "openvino"
-
-    def save(self, graph: ov.Model, onnx: bytes | None, description: Description, folder: Path) -> None:
-        description.write(graph, self._problem.model_info(description))
-        save_model(graph, folder)
-        if onnx:
-            (folder / ONNX_FILE).write_bytes(onnx)
+    def save(self, model: Any, description: Description, folder: Path, ir: ov.Model | None = None) -> None:
+        """`model` is the runtime's. `ir` stands in for the IR that would be made from it."""
+        ir = self.runtime.as_ir(model) if ir is None else ir
+        description.write(ir, self._problem.model_info(description))
+        save_model(ir, folder)
+        self.runtime.save_beside_ir(model, folder)
 
     def save_weights(self, network: Network) -> None:
         file = self._workspace.weights_file(network.revision)
         if not file.exists():
             with atomic_path(file) as staging:
                 torch.save(network_state(network), staging)
+
+    def weights(self, candidate: Candidate) -> dict[str, Any]:
+        return torch.load(self._workspace.weights_file(candidate.weights), weights_only=True)
+
+    def with_weights_of(self, candidate: Candidate, network: Network) -> Network:
+        """Gives a clone of an ancestor the structure and the float weights that a candidate was made from."""
+        load_into(network, {key: value for key, value in self.weights(candidate).items() if key != "nncf_config"})
+        network.methods = structural(candidate.methods)
+        return network
 
     def finished(self, name: str) -> ov.Model:
         return read_model(self._workspace.candidate_folder(name) / IR_FILES[0])
@@ -44,11 +51,10 @@ class ModelStore:
     def description(self, name: str) -> Description:
         return Description.read(self.finished(name))
 
-    def runnable(self, name: str) -> Runnable:
-        return self.runnable_in(self._workspace.candidate_folder(name))
-
-    def runnable_in(self, folder: Path) -> Runnable:
-        return read_model(folder / IR_FILES[0]) if self._runs_ir else (folder / ONNX_FILE).read_bytes()
+    def deployment(self, name: str) -> Deployment:
+        """A model as its score is reported."""
+        model = self.runtime.read(self._workspace.candidate_folder(name))
+        return Deployment(self.runtime, model, self.description(name).inference_precision)
 
     def size_in(self, folder: Path) -> int:
-        return sum((folder / name).stat().st_size for name in (IR_FILES if self._runs_ir else [ONNX_FILE]))
+        return sum((folder / name).stat().st_size for name in self.runtime.files)

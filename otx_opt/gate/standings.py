@@ -1,52 +1,20 @@
 """Which candidates qualify, and which of them is best."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
 
 from otx_opt.entities.report import Candidate
 from otx_opt.gate.estimate import expected_drop
+from otx_opt.gate.goal import LEAST_SPEEDUP, Goal
 
-# Two compilations of one model can differ by this much, however long they are timed.
-_LEAST_SPEEDUP = 1.02
 RESULT = "result"
 """The one candidate that counts for a recipe with an aim of its own."""
 UNFINISHED = "unfinished"
 
 
-@dataclass(frozen=True)
-class Goal:
-    budget: float
-    objective: str = "latency"
-    latency_target_ms: float | None = None
-    further_budgets: Mapping[str, float] = field(default_factory=dict)
-    budget_only: bool = False
-
-    def within_budget(self, candidate: Candidate) -> bool:
-        # The steady estimate chooses. Labels can only veto, so a lucky score promotes nothing.
-        return max(candidate.expected_drop, candidate.worst_drop) <= self.budget and not self.further_misses(candidate)
-
-    def further_misses(self, candidate: Candidate) -> str:
-        """In words, and empty if it keeps all further budgets."""
-        return "".join(
-            f" Its {name} drop is {drop:.2f}, past that budget of {self.further_budgets[name]:g}."
-            for name, drop in candidate.further_drops.items()
-            if drop > self.further_budgets[name]
-        )
-
-    def binding_drop(self, candidate: Candidate) -> float:
-        """The measured drop that uses most of its own budget, on the scale of the main one."""
-        scaled = (
-            drop * self.budget / max(self.further_budgets[name], 0.01) for name, drop in candidate.further_drops.items()
-        )
-        return max([candidate.worst_drop, *scaled])
-
-    def fast_enough(self, candidate: Candidate) -> bool:
-        faster = self.budget_only or (candidate.speedup >= _LEAST_SPEEDUP and candidate.speedup_interval[0] > 1)
-        return faster and candidate.latency_ms <= (self.latency_target_ms or candidate.latency_ms)
-
-
 class Standings:
+    """A job's candidates in the order that they were judged, each with its expected drop kept up to date."""
+
     def __init__(self, goal: Goal, candidates: Iterable[Candidate] = (), images: float = math.inf) -> None:
         """`images` counts the independent validation images."""
         self.goal, self._images = goal, images
@@ -110,8 +78,8 @@ class Standings:
         found = [each for each in found if each.name not in farther]
         if self.goal.latency_target_ms:
             return sorted(found, key=lambda each: each.distance)
-        # A lead that the timing cannot vouch for is not worth any accuracy.
-        tied_from = max((each.speedup for each in found), default=0) / _LEAST_SPEEDUP
+        # A lead within the error of the timing counts as a tie, which the more accurate one wins.
+        tied_from = max((each.speedup for each in found), default=0) / LEAST_SPEEDUP
         return sorted(found, key=lambda each: (-min(each.speedup, tied_from), each.distance))
 
     def best(self) -> Candidate | None:

@@ -19,6 +19,8 @@ class OutOfTime(Exception):
 
 
 class Control:
+    """Long loops go through `step` or `track`, which report progress and raise on a cancel or at the time limit."""
+
     def __init__(
         self, parameters: OptimizationParameters, time_limit: float | None, cancelled: threading.Event
     ) -> None:
@@ -28,6 +30,10 @@ class Control:
         self._started = parameters.started_at or time.monotonic()
         self._progress = -1.0
         self.time_limit = time_limit or math.inf
+        self.enforces_limit = True
+        """False for work that must not be cut short, such as writing the result."""
+        self.judging_seconds = self.baseline_seconds = 0.0
+        """What the last candidate and the original took to score, for planning."""
         self.reserve = 0.0
         """Seconds kept back for concluding the job."""
         self.timing_reserve = 0.0
@@ -47,7 +53,7 @@ class Control:
 
     @property
     def remaining(self) -> float:
-        return self.time_limit - self.reserve - self.timing_reserve - self.elapsed
+        return self.time_limit - self.reserve - self.timing_reserve - self.elapsed if self.enforces_limit else math.inf
 
     def check(self, needed: float = 0) -> None:
         """Raises if the job is cancelled, or has less than `needed` seconds left."""

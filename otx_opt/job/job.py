@@ -1,112 +1,83 @@
 """What the stages of a recipe work on."""
 
-from collections.abc import Callable, Iterator
+from __future__ import annotations
+
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-import numpy as np
-import torch
-
-from otx_opt.data.loader import ImageLoader, View
-from otx_opt.data.splits import Splits
 from otx_opt.entities.hyperparameters import Hyperparameters
-from otx_opt.entities.labels import LabelSchemaEntity
-from otx_opt.entities.preprocessing import Preprocessing
-from otx_opt.entities.report import Candidate
 from otx_opt.entities.run_config import RunConfig
-from otx_opt.errors import InputError, JobFailed
-from otx_opt.gate.gate import Gate
 from otx_opt.job.control import Control
+from otx_opt.job.data import JobData
 from otx_opt.job.teacher import Teacher
 from otx_opt.job.workspace import Workspace
 from otx_opt.network.network import Network
-from otx_opt.network.storage import load_into, structural
+from otx_opt.runtimes.base import Runtime
+from otx_opt.runtimes.choice import RUNTIMES
+from otx_opt.task.metric import Metric
 from otx_opt.task.problem import Problem
 
-
-@dataclass
-class Repeatable:
-    """NNCF reads its data several times. This streams it anew each time."""
-
-    stream: Callable[[], Iterator[Any]]
-    count: int
-
-    def __len__(self) -> int:
-        return self.count
-
-    def __iter__(self) -> Iterator[Any]:
-        return self.stream()
+if TYPE_CHECKING:
+    from otx_opt.gate.gate import Gate
 
 
-@dataclass
-class Job:
-    problem: Problem
-    options: Hyperparameters
-    network: Network
-    start: Network
-    """The network before any stage."""
-    label_schema: LabelSchemaEntity
-    splits: Splits
-    loader: ImageLoader
-    control: Control
-    workspace: Workspace
-    gate: Gate
+@dataclass(frozen=True)
+class Terms:
+    """What the caller and the recipe allow and ask for, beside the hyperparameters."""
+
     may_train: bool
-    teacher: Teacher
-    run_config: RunConfig
+    budget_only: bool
+    """The recipe has an aim of its own, so its model need not be faster."""
     confined: bool
-    """The recipe may read no file outside `outputs`."""
+    """The recipe may read no file outside the job's `outputs`."""
+    run_config: RunConfig
     recipe_text: str
     history_text: str
     """The recipe, after all that the model had been through before."""
     baseline_epoch: float
     """How far into a timeline the original comes to be. Later than 0 if a new head must learn first."""
+
+
+@dataclass
+class Job:
+    """Holds the parts of a running job, and does no work itself.
+
+    A modifier either replaces `network` with a changed copy, or leaves it alone and hands `gate` candidates.
+    """
+
+    problem: Problem
+    options: Hyperparameters
+    terms: Terms
+    data: JobData
+    network: Network
+    start: Network
+    """The network before any stage."""
+    control: Control
+    workspace: Workspace
+    teacher: Teacher
     stage: str = ""
     """The name of the recipe's stage that is running."""
     evaluations: list[dict[str, float]] = field(default_factory=list)
     """Each round of `train_and_eval`."""
+    opened_gate: Gate | None = None
+    """None until there is an original to measure against."""
+
+    @property
+    def gate(self) -> Gate:
+        assert self.opened_gate, "a candidate cannot be judged before the original"
+        return self.opened_gate
+
+    @property
+    def runtime(self) -> Runtime:
+        return RUNTIMES[self.options.job.runtime]
+
+    @cached_property
+    def metric(self) -> Metric:
+        return self.problem.metric_named(self.options.job.metric, self.data.label_schema)
 
     @property
     def outputs(self) -> Path:
         """Its files become part of the result."""
         return self.workspace.folder / "outputs"
-
-    @property
-    def best_folder(self) -> Path:
-        return self.run_config.model_dir or self.outputs / "checkpoints"
-
-    def score_trained_baseline(self) -> None:
-        try:
-            self.gate.set_original(self.network)
-        except InputError as error:
-            raise JobFailed(
-                f"The new head did not learn the data in {self.baseline_epoch:g} epochs. Give the recipe more epochs "
-                f"before it compresses, or a higher rate. {error}"
-            ) from error
-
-    def with_weights_of(self, candidate: Candidate, network: Network) -> Network:
-        """Gives a clone of an ancestor the structure and the float weights that a candidate was made from."""
-        state = torch.load(self.workspace.weights_file(candidate.weights), weights_only=True)
-        load_into(network, {key: value for key, value in state.items() if key != "nncf_config"})
-        network.methods = structural(candidate.methods)
-        return network
-
-    def calibration(
-        self, network: Network, count: int, convert: Callable[[np.ndarray], Any] = np.asarray
-    ) -> Repeatable:
-        count = min(count, len(self.splits.train))
-        return Repeatable(
-            lambda: map(convert, self.training_inputs(count, network.preprocessing, "Calibrating")), count
-        )
-
-    def view(self, index: int, round_: int, smallest_area: float, *, flip: bool) -> View:
-        """A training image's crop for one round. The same arguments give the same crop, and so a known answer."""
-        smallest_area = max(smallest_area, self.problem.smallest_crop)
-        seed = (self.options.job.seed, round_, index)
-        return View(self.splits.train[index], seed, smallest_area, flip, self.network.preprocessing.bit_depth)
-
-    def training_inputs(self, count: int, preprocessing: Preprocessing, step: str) -> Iterator[np.ndarray]:
-        """The first `count` training images, unaugmented and one at a time, shown as a step of progress."""
-        items = self.splits.train[:count]
-        return self.control.track(step, self.loader.inputs(items, preprocessing), len(items))

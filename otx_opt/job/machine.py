@@ -6,8 +6,9 @@ from importlib.metadata import version
 
 import torch
 
+from otx_opt.runtimes.base import cpu_threads
 from otx_opt.runtimes.ir import CORE
-from otx_opt.runtimes.openvino import cpu_threads, default_float_type
+from otx_opt.runtimes.openvino import default_float_type
 
 # Those that decide which kernels a runtime picks, on x86 and on Arm.
 _TELLING = re.compile(r"avx2|avx512_f|avx10.*|amx.*|.*vnni.*|.*(bf16|fp16).*|neon|dot|i8mm|sve2?|sme2?")

@@ -10,10 +10,12 @@ from typing import Any, TypeVar
 from filelock import FileLock, Timeout
 
 from otx_opt.errors import InputError
-from otx_opt.files import atomic_path, short_hash
+from otx_opt.files import atomic_path
 
 T = TypeVar("T")
-_FORMAT_VERSION = 4
+BASELINE = "baseline"
+"""The original's name among the candidates' folders."""
+_FORMAT_VERSION = 5
 
 
 class Workspace:
@@ -60,12 +62,9 @@ class Workspace:
             self.write(name, value)
         return value
 
-    def unique_name(self, wanted: str, origin: object) -> str:
-        """A candidate is found again by its name, so one that is made in another way gets a number.
-
-        `origin` is plain data that says what it is made from, and how.
-        """
-        origins, key = self.read("origins") or {}, short_hash(origin)
+    def name_for(self, wanted: str, key: str) -> str:
+        """The same for the same key. A name that another key has taken gets a number."""
+        origins = self.read("origins") or {}
         names = itertools.chain([wanted], (f"{wanted}-{number}" for number in itertools.count(2)))
         name = next(name for name in names if origins.setdefault(name, key) == key)
         self.write("origins", origins)

@@ -8,18 +8,17 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from otx_opt.entities.schema import Options
+from otx_opt.runner.hook import Hook, ScheduledHook
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from otx_opt.job.job import Job
     from otx_opt.modifiers.passes.nodes import Node
     from otx_opt.network.simulation import Simulated
-    from otx_opt.runner.loop import Batch, Loop
-    from otx_opt.runner.runner import Hook
 
 
 class Modifier(Options):
+    """Its fields are its options in a recipe. `apply` does one-shot work, and `hooks` last for a training stage."""
+
     kind: ClassVar[str] = "training"
     needs_torch_model: ClassVar[bool] = False
     needs_openvino: ClassVar[bool] = False
@@ -60,7 +59,7 @@ def _check_epoch(value: float) -> float:
 Epoch = Annotated[float, Field(le=1e6), AfterValidator(_check_epoch)]
 
 
-class ScheduledModifier(Modifier):
+class ScheduledModifier(Modifier, ScheduledHook):
     """Acts between two epochs of the recipe's one timeline. It keeps any state in the loop's `memory`."""
 
     needs_torch_model: ClassVar[bool] = True
@@ -92,11 +91,6 @@ class ScheduledModifier(Modifier):
     def order(self) -> tuple[float, float, str]:
         return self.end, self.start, self.identifier
 
-    @property
-    def target_epoch(self) -> float | None:
-        """If it compresses the model: when that is complete."""
-        return None
-
     def share_elapsed(self, epoch: float) -> float:
         return 1 if epoch >= self.end else max(epoch - self.start, 0) / (self.end - self.start or 1)
 
@@ -106,15 +100,6 @@ class ScheduledModifier(Modifier):
 
     def ended_at(self, epoch: float) -> Self:
         return self.model_copy(update={"end_epoch": epoch}) if self.end_epoch < 0 else self
-
-    def prepare(self, loop: Loop) -> None:
-        """Refuses a loop that it cannot work in, before the first step."""
-
-    def advance(self, loop: Loop) -> None:
-        """Brings the loop to `loop.now`. Called before each step, and once more where the recipe ends."""
-
-    def loss(self, loop: Loop, batch: Batch, outputs: Tensor, loss: Tensor) -> Tensor:
-        return loss
 
 
 class Pass(Modifier):

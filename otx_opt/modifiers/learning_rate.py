@@ -1,20 +1,72 @@
-"""The optimizer's learning rate and weight decay. A value stays until another modifier sets one."""
+"""The optimizer's learning rate and weight decay. A scheduled value stays until another modifier sets one."""
 
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, model_validator
 
 from otx_opt.entities.schema import Options
 from otx_opt.errors import InputError
-from otx_opt.modifiers.base import Epoch, ScheduledModifier
+from otx_opt.modifiers.base import Epoch, Modifier, ScheduledModifier
+from otx_opt.runner.hook import Hook
 
 if TYPE_CHECKING:
     from otx_opt.runner.loop import Loop
+    from otx_opt.runner.runner import Runner
 
 Rate = Annotated[float, Field(ge=0, le=1)]
+_SMALLEST_SIZE = 0.005
+
+
+def _cosine(share: float) -> float:
+    """From 1 down to 0."""
+    return (1 + math.cos(math.pi * share)) / 2
+
+
+class LearningRate(Modifier, Hook):
+    """A linear warm-up, then a cosine down to zero."""
+
+    kind: ClassVar[str] = "learning_rate"
+
+    peak: float = Field(1e-4, gt=0, le=1)
+    warmup: float = Field(0.05, ge=0, lt=1)
+    """As a share of the run."""
+    weight_decay: float = Field(0, ge=0)
+    relative: bool = False
+    """Multiplies each tensor's rate by the size of its values, which differs tenfold between training recipes."""
+    head_factor: float = Field(1, gt=0)
+    """Multiplies the rate of the last layer, or of all new ones, which have far to go in a small dataset's steps."""
+
+    def hooks(self) -> list[Hook]:
+        return [self]
+
+    def on_ready(self, runner: Runner) -> None:
+        from otx_opt.network.head import Head
+
+        network, optimizer = runner.job.network, runner.optimizer
+        new_modules = (network.untrained or [Head(network).name]) if self.head_factor != 1 else []
+        head = {parameter for name in new_modules for parameter in runner.module.get_submodule(name).parameters()}
+        relative = self.relative and not runner.job.options.learning_parameters.learning_rate
+        by_factor = defaultdict(list)
+        for parameter in optimizer.param_groups.pop()["params"]:
+            size = max(float(parameter.detach().square().mean().sqrt()), _SMALLEST_SIZE) if relative else 1
+            by_factor[size * (self.head_factor if parameter in head else 1)].append(parameter)
+        for factor, parameters in by_factor.items():
+            optimizer.add_param_group({"params": parameters, "factor": factor})
+
+    def before_step(self, runner: Runner) -> None:
+        """It follows the run's position and not its epochs, so that a time limit shortens the curve too."""
+        given, position = runner.job.options.learning_parameters, runner.position
+        if position < self.warmup:
+            factor = min(1, (position + 1 / runner.total_steps) / self.warmup)
+        else:
+            factor = _cosine((position - self.warmup) / (1 - self.warmup))
+        for group in runner.optimizer.param_groups:
+            group["lr"] = (given.learning_rate or self.peak) * factor * group.get("factor", 1)
+            group["weight_decay"] = given.weight_decay or self.weight_decay
 
 
 class OptimizerSetting(ScheduledModifier):
@@ -28,6 +80,10 @@ class OptimizerSetting(ScheduledModifier):
 
     def value_at(self, epoch: float) -> float:
         raise NotImplementedError
+
+    @property
+    def highest_rate(self) -> float:
+        return max(map(self.value_at, (self.start, min(self.end, 1e6)))) if self.key == "lr" else 0
 
     def prepare(self, loop: Loop) -> None:
         if max(self.param_groups, default=0) >= (count := len(loop.optimizer.param_groups)):
@@ -74,7 +130,7 @@ class LearningRateFunction(OptimizerSetting):
     def value_at(self, epoch: float) -> float:
         share = self.share_elapsed(epoch)
         if self.lr_func == "cosine":
-            share = (1 - math.cos(math.pi * share)) / 2
+            share = 1 - _cosine(share)
         elif self.lr_func == "cyclic_linear" and share < 1:
             share = round((epoch - self.start) / self.cycle_epochs, 9) % 1
         return self.init_lr + (self.final_lr - self.init_lr) * share
@@ -119,7 +175,7 @@ class LearningRateClass(OptimizerSetting):
         if given.cycle_epochs:
             # A range that ends with a cycle ends at its lowest rate, not at a restart.
             share = elapsed / given.cycle_epochs % 1 or float(epoch >= self.end)
-            return given.lr_min + (self.init_lr - given.lr_min) * (1 + math.cos(math.pi * share)) / 2
+            return given.lr_min + (self.init_lr - given.lr_min) * _cosine(share)
         if given.milestones is not None:
             return self.init_lr * given.gamma ** sum(epoch >= milestone for milestone in given.milestones)
         return self.init_lr * given.gamma ** (elapsed // (given.step_size or 1))

@@ -1,62 +1,66 @@
-"""Modifiers that shape a training stage."""
+"""How long a model trains, which of its parameters, and which epoch's weights it keeps."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, ClassVar
+import copy
+from typing import TYPE_CHECKING
 
 from pydantic import Field
 
-from otx_opt.modifiers.base import Modifier
+from otx_opt.entities.selectors import Params
+from otx_opt.modifiers.base import Epoch, Modifier, ScheduledModifier
+from otx_opt.modifiers.parameters import select_parameters
+from otx_opt.runner.hook import Hook
 
 if TYPE_CHECKING:
-    from otx_opt.runner.runner import Hook
+    from otx_opt.runner.loop import Loop
+    from otx_opt.runner.runner import Runner
 
 
-class LearningRate(Modifier):
-    """A linear warm-up, then a cosine down to zero."""
+class EpochRange(ScheduledModifier):
+    """Makes the recipe last at least this long."""
 
-    kind: ClassVar[str] = "learning_rate"
-
-    peak: float = Field(1e-4, gt=0, le=1)
-    warmup: float = Field(0.05, ge=0, lt=1)
-    """As a share of the run."""
-    weight_decay: float = Field(0, ge=0)
-    relative: bool = False
-    """Multiplies each tensor's rate by the size of its values, which differs tenfold between training recipes."""
-    head_factor: float = Field(1, gt=0)
-    """Multiplies the rate of the last layer, or of all new ones, which have far to go in a small dataset's steps."""
-
-    def hooks(self) -> list[Hook]:
-        from otx_opt.modifiers.training_hooks import LearningRateHook
-
-        return [LearningRateHook(self)]
+    start_epoch: Epoch = Field()
+    end_epoch: Epoch = Field()
 
 
-class Distil(Modifier):
-    """Trains towards the original model's outputs."""
+class TrainableParams(ScheduledModifier):
+    """Freezes or thaws parameters, and puts them back as they were at its end."""
 
-    kind: ClassVar[str] = "distillation"
+    params: Params
+    trainable: bool
+    params_strict: bool = True
 
-    hardness: float = Field(1, ge=0, le=1)
-    """The teacher's share of the loss. Labels get the rest."""
-    temperature: float = Field(2, gt=0)
-    features: float = Field(0, ge=0)
-    """The weight of matching what the last layer reads, which says far more than a few outputs do."""
-    smallest_crop: float = Field(0.35, gt=0, le=1)
-    """As a share of the image's area. The teacher sees the same crop, so it can be bold."""
-    crops_per_image: int | None = Field(None, ge=1)
-    """Reuse this many crops of each image, with the teacher's outputs for them. None never repeats one."""
+    def prepare(self, loop: Loop) -> None:
+        for name, parameter in select_parameters(loop.module, self.params, strict=self.params_strict).items():
+            loop.memory.setdefault("trainable_at_first", {}).setdefault(name, parameter.requires_grad)
 
-    def hooks(self) -> list[Hook]:
-        from otx_opt.modifiers.training_hooks import DistilHook
+    def advance(self, loop: Loop) -> None:
+        active = loop.memory.setdefault("trainable", {})
+        if not self.start <= loop.now < self.end:
+            active.pop(self.identifier, None)
+        elif self.identifier not in active:
+            names = list(select_parameters(loop.module, self.params, strict=False))
+            active[self.identifier] = [self.start, self.trainable, names]
+        # Where several name a parameter, the latest start wins, and then a thaw.
+        flags = dict(loop.memory.get("trainable_at_first", {}))
+        for _, trainable, names in sorted(active.values()):
+            flags |= dict.fromkeys(names, trainable)
+        loop.set_trainable(flags)
 
-        return [DistilHook(self)]
 
-
-class KeepBest(Modifier):
+class KeepBest(Modifier, Hook):
     """Ends the stage with the weights of the epoch that scored best on validation images."""
 
     def hooks(self) -> list[Hook]:
-        from otx_opt.modifiers.training_hooks import KeepBestHook
+        return [self]
 
-        return [KeepBestHook()]
+    def on_epoch_end(self, runner: Runner) -> None:
+        from otx_opt.runner.validation import merit, record_epoch
+
+        if record_epoch(runner, merit(runner)):
+            runner.memory["best_weights"] = copy.deepcopy(runner.module.state_dict())
+
+    def on_end(self, runner: Runner) -> None:
+        if "best_weights" in runner.memory:
+            runner.module.load_state_dict(runner.memory["best_weights"])

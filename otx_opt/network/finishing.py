@@ -15,12 +15,15 @@ from torch import Tensor, nn
 from otx_opt.errors import InputError, first_line, require_extra
 from otx_opt.network.network import Network
 from otx_opt.quiet import errors_only
+from otx_opt.runtimes.base import Run, Runtime
 from otx_opt.runtimes.ir import finished
-from otx_opt.runtimes.openvino import CompiledModel, Run
+from otx_opt.runtimes.onnxruntime import OnnxFile
+from otx_opt.runtimes.openvino import CompiledModel
 from otx_opt.task.problem import Problem
+from otx_opt.task.raw_outputs import one_or_all
 
 
-class Shipped(nn.Module):
+class FinishedModule(nn.Module):
     def __init__(self, problem: Problem, network: Network) -> None:
         super().__init__()
         self.raw = network.torch_module
@@ -28,8 +31,7 @@ class Shipped(nn.Module):
         self.eval()
 
     def forward(self, image: Tensor) -> Tensor | tuple[Tensor, ...]:
-        outputs = self._finish(self.raw(image))
-        return outputs[0] if len(outputs) == 1 else outputs
+        return one_or_all(self._finish(self.raw(image)))
 
 
 def to_openvino(problem: Problem, network: Network, graph: ov.Model | None = None) -> ov.Model:
@@ -40,17 +42,29 @@ def to_openvino(problem: Problem, network: Network, graph: ov.Model | None = Non
 
 def run_without_export(problem: Problem, network: Network) -> Run:
     """PyTorch gives the raw outputs, and only the task's last steps are exported. That is quicker for few images."""
-    if network.module is None:
+    if not network.is_editable:
         return CompiledModel(to_openvino(problem, network)).outputs
-    raw = ops.parameter(network.output_shape(), np.float32)
-    last_steps = CompiledModel(ov.Model(problem.finish(network, ops.convert(raw, "f32").output(0)), [raw]))
-    return lambda batch: last_steps.outputs(np.ascontiguousarray(network.run(batch)))
+    raw = [ops.parameter(each.shape, np.float32) for each in network.example_outputs()]
+    ending = problem.finish(network, one_or_all([ops.convert(each, "f32").output(0) for each in raw]))
+    request = CompiledModel(ov.Model(ending, raw)).request
+    return lambda batch: request.infer(list(map(np.ascontiguousarray, network.outputs(batch)))).to_tuple()
+
+
+def finished_for(
+    runtime: Runtime, problem: Problem, network: Network, compressed: ov.Model | OnnxFile | None = None
+) -> Any:
+    """The model that this runtime runs. A `compressed` IR ends at the raw outputs, and an ONNX file is whole."""
+    if isinstance(compressed, OnnxFile):
+        return compressed
+    if runtime.runs_ir:
+        return to_openvino(problem, network, compressed)
+    return OnnxFile(to_onnx(problem, network).SerializeToString())
 
 
 def to_program(problem: Problem, network: Network, batch: int = 1, dynamic: Collection[int] = ()) -> Any:
     """A `torch.export` program. `dynamic` holds the input's axes that may vary."""
     example = network.example_input(2 if 0 in dynamic else batch)  # a side of 1 would be taken for a constant
-    module, shapes = Shipped(problem, network), {"image": dict.fromkeys(dynamic, torch.export.Dim.DYNAMIC)}
+    module, shapes = FinishedModule(problem, network), {"image": dict.fromkeys(dynamic, torch.export.Dim.DYNAMIC)}
     try:
         with torch.no_grad(), errors_only("torch"):
             module(example)  # fills what a model works out at its first call

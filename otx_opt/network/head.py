@@ -14,8 +14,8 @@ class Head:
 
     def __init__(self, network: Network) -> None:
         self.name, self.layer, (self.inputs, *_), _, self.outputs = network.calls()[-1]
-        final = torch.from_numpy(network.run(network.example_input().numpy()))
-        self.gives_outputs = torch.equal(final.flatten(), self.outputs.flatten())
+        final, *others = network.example_outputs()
+        self.gives_outputs = not others and torch.equal(torch.from_numpy(final).flatten(), self.outputs.flatten())
 
     def record(self, layer: nn.Module, inputs: tuple[Tensor, ...], outputs: Tensor) -> None:
         self.inputs, self.outputs = inputs[0], outputs

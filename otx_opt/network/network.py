@@ -4,7 +4,7 @@ import copy
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import openvino as ov
@@ -20,6 +20,7 @@ from otx_opt.network.edits import Edits
 from otx_opt.network.positions import resample_positions
 from otx_opt.network.resizing import InnerResize, set_resize
 from otx_opt.runtimes.openvino import CompiledModel
+from otx_opt.task.raw_outputs import all_of, one_or_all
 
 # A dense model has a few exact zeros too.
 _LEAST_SPARSITY = 0.01
@@ -35,8 +36,13 @@ class Call(NamedTuple):
 
 @dataclass
 class Network:
-    module: nn.Module | None
-    """Maps a batch of images to one tensor. None for a model that came as an ONNX or IR file."""
+    """A float PyTorch model, with all that it takes to feed it, export it and build it again.
+
+    Steps that change it work on a copy: `network.cloned("pruned3")`. Structural changes go into `edits` as data.
+    """
+
+    module: nn.Module
+    """Maps a batch of images to the raw outputs."""
     preprocessing: Preprocessing
     architecture: dict[str, Any] = field(default_factory=dict)
     """Plain data from which the task rebuilds the module."""
@@ -71,10 +77,11 @@ class Network:
     revision: str = "start"
     """Names these weights within a job."""
 
+    is_editable: ClassVar[bool] = True
+    """False for a model that came as an ONNX or IR file, which can only be quantized."""
+
     @property
     def torch_module(self) -> nn.Module:
-        if self.module is None:
-            raise InputError("This step needs a PyTorch model, and the job's model is an ONNX or IR file.")
         return self.module
 
     @property
@@ -125,10 +132,11 @@ class Network:
         return torch.from_numpy(np.stack([view.render(self.preprocessing) for view in views]))
 
     def example_output(self) -> np.ndarray:
-        if self.module is None:
-            return CompiledModel(self.export())(self.example_input().numpy())
+        return self.example_outputs()[0]
+
+    def example_outputs(self) -> tuple[np.ndarray, ...]:
         try:
-            return self.run(self.example_input().numpy())
+            return self.outputs(self.example_input().numpy())
         except Exception as error:
             raise InputError(
                 f"The model fails on an input of shape {self.preprocessing.input_shape}: {first_line(error)}. "
@@ -136,14 +144,13 @@ class Network:
             ) from error
 
     def output_shape(self) -> tuple[int, ...]:
-        return tuple((self.export().output(0) if self.module is None else self.example_output()).shape)
+        return self.example_output().shape
 
     def resize_inside(self, size: tuple[int, int], crop_share: float) -> None:
         """The model still takes its input, and gives outputs of the same shape, but works on a smaller image."""
-        shape = self.output_shape()
+        maps = tuple(each.shape[2:] if each.ndim == 4 else None for each in self.example_outputs())
         rows, columns = (round(side * (1 - crop_share) / 2) for side in self.preprocessing.input_size)
-        maps = (shape[2], shape[3]) if len(shape) == 4 else None
-        self._set_resize(InnerResize(size=size, margins=(rows, columns), output_size=maps))
+        self._set_resize(InnerResize(size=size, margins=(rows, columns), output_sizes=maps))
         self.add_method("INPUT_RESOLUTION")
         self.adapt_to_input_size()
 
@@ -170,8 +177,17 @@ class Network:
         return False
 
     def run(self, batch: np.ndarray) -> np.ndarray:
+        """The first of the raw outputs."""
+        return self.outputs(batch)[0]
+
+    def outputs(self, batch: np.ndarray) -> tuple[np.ndarray, ...]:
         with torch.no_grad():
-            return self.torch_module.eval()(torch.from_numpy(batch)).numpy()
+            return tuple(each.numpy() for each in all_of(self.torch_module.eval()(torch.from_numpy(batch))))
+
+    def with_preprocessing(self, preprocessing: Preprocessing) -> Self:
+        """The same weights."""
+        graph = self.graph if preprocessing.input_size == self.preprocessing.input_size else None
+        return replace(self, preprocessing=preprocessing, graph=graph)
 
     def use_fast_layout(self) -> None:
         """Convolutions run faster on channels-last weights, whose outputs a forward() with `view` cannot take."""
@@ -218,3 +234,38 @@ class Network:
                     f"{self.preprocessing.input_shape}: {first_line(error)}"
                 ) from error
         return self.graph
+
+
+@dataclass
+class ExportedNetwork(Network):
+    """A model that came as an ONNX or IR file. It has only its `graph`, and its `module` is empty."""
+
+    is_editable: ClassVar[bool] = False
+
+    @classmethod
+    def of(cls, graph: ov.Model, preprocessing: Preprocessing, **fields: Any) -> Self:
+        return cls(nn.Module(), preprocessing, graph=graph, **fields)
+
+    @property
+    def torch_module(self) -> nn.Module:
+        raise InputError("This step needs a PyTorch model, and the job's model is an ONNX or IR file.")
+
+    def example_outputs(self) -> tuple[np.ndarray, ...]:
+        return self.outputs(self.example_input().numpy())
+
+    def outputs(self, batch: np.ndarray) -> tuple[np.ndarray, ...]:
+        return CompiledModel(self.export()).outputs(batch)
+
+    def output_shape(self) -> tuple[int, ...]:
+        return tuple(self.export().output(0).shape)
+
+    def with_preprocessing(self, preprocessing: Preprocessing) -> Self:
+        return replace(self, preprocessing=preprocessing, graph=self.export().clone())
+
+    def adapt_to_input_size(self) -> bool:
+        return False
+
+
+def as_tensors(outputs: Sequence[np.ndarray], device: torch.device | str = "cpu") -> Any:
+    """Raw outputs as a task takes them."""
+    return one_or_all([torch.from_numpy(each).to(device) for each in outputs])

@@ -5,6 +5,8 @@ from typing import Any
 from pydantic import BaseModel
 from torch import Tensor, nn
 
+from otx_opt.task.raw_outputs import all_of, one_or_all
+
 _ATTRIBUTE = "_otx_opt_resize"
 
 
@@ -13,8 +15,8 @@ class InnerResize(BaseModel, frozen=True):
     """What the first layer reads."""
     margins: tuple[int, int] = (0, 0)
     """The rows and the columns that are cut from each side first."""
-    output_size: tuple[int, int] | None = None
-    """For outputs that are maps: the size that they had without this."""
+    output_sizes: tuple[tuple[int, ...] | None, ...] = ()
+    """For each raw output that is a map: the size that it had without this."""
 
     def shrink(self, images: Tensor) -> Tensor:
         """Without smoothing, which would take several times as long. The model is fitted on this same resize."""
@@ -44,6 +46,9 @@ def _shrink_inputs(module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...
 
 def _enlarge_outputs(module: nn.Module, _inputs: object, outputs: Any) -> Any:
     resize: InnerResize | None = getattr(module, _ATTRIBUTE)
-    if resize and resize.output_size:
-        return nn.functional.interpolate(outputs, resize.output_size, mode="bilinear")
-    return outputs
+    if not resize or not any(resize.output_sizes):
+        return outputs
+    pairs = zip(all_of(outputs), resize.output_sizes, strict=True)
+    return one_or_all(
+        [nn.functional.interpolate(each, size, mode="bilinear") if size else each for each, size in pairs]
+    )

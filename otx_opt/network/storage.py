@@ -9,7 +9,7 @@ from torch import nn
 from otx_opt.entities.model import BASELINE_FOLDER, ModelEntity
 from otx_opt.errors import InputError
 from otx_opt.network.edits import Edits
-from otx_opt.network.network import Network
+from otx_opt.network.network import ExportedNetwork, Network
 from otx_opt.network.quantizers import QUANTIZERS, quantizer_config, with_quantizers
 from otx_opt.network.simulation import apply_simulation, keep_rounded_weights
 from otx_opt.network.weights import load_weights
@@ -18,7 +18,7 @@ from otx_opt.task.problem import Problem
 
 
 def network_state(network: Network) -> dict[str, Any]:
-    if network.module is None:
+    if not network.is_editable:
         return {}
     tensors = {key: tensor.contiguous() for key, tensor in network.module.state_dict().items()}
     state: dict[str, Any] = {
@@ -88,14 +88,12 @@ def restored(
     *,
     quantizers: bool = False,
 ) -> Network:
-    network = Network(None, description.preprocessing, label_schema=description.label_schema)
-    network.methods = structural(methods)
-    if state:
-        network.module = restore_module(state, problem, own_model, quantizers=quantizers)
-        network.architecture, network.edits = state["architecture"], Edits(**state["edits"])
-        network.sparse, network.simulation = state["sparse"], state["simulation"] if quantizers else []
-        if state["simulation"] and not quantizers:
-            network.notes.append("The model's weights keep their simulated formats. Its activations are float again.")
+    module = restore_module(state, problem, own_model, quantizers=quantizers)
+    network = Network(module, description.preprocessing, state["architecture"], description.label_schema)
+    network.methods, network.edits = structural(methods), Edits(**state["edits"])
+    network.sparse, network.simulation = state["sparse"], state["simulation"] if quantizers else []
+    if state["simulation"] and not quantizers:
+        network.notes.append("The model's weights keep their simulated formats. Its activations are float again.")
     return network
 
 
@@ -104,8 +102,10 @@ def restore_network(
 ) -> Network:
     """The model behind an entity, to optimize or train further."""
     description, methods = Description.read(entity_model(entity)), [each.name for each in entity.optimization_methods]
-    network = restored(stored_state(entity), description, methods, problem, own_model, quantizers=quantizers)
+    network: Network
+    if state := stored_state(entity):
+        network = restored(state, description, methods, problem, own_model, quantizers=quantizers)
+    else:
+        network = ExportedNetwork.of(unfinished(entity_model(entity, BASELINE_FOLDER)), description.preprocessing)
     network.label_schema = entity.configuration.label_schema
-    if network.module is None:
-        network.graph = unfinished(entity_model(entity, BASELINE_FOLDER))
     return network

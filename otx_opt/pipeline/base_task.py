@@ -18,7 +18,7 @@ from otx_opt.errors import BudgetNotMet, InputError
 from otx_opt.job.control import Control, OutOfTime
 from otx_opt.launch import process_count
 from otx_opt.quiet import quiet_libraries
-from otx_opt.recipe.presets import resolve_recipe
+from otx_opt.recipe.choosing import resolve_recipe
 from otx_opt.task.interface import IOptimizationTask
 from otx_opt.task.problem import Problem
 
@@ -60,7 +60,7 @@ class BaseTask(IOptimizationTask, Problem):
             try:
                 self._optimize(job)
             except OutOfTime:
-                if not job.gate.has_baseline:
+                if not job.opened_gate:
                     raise
                 out_of_time = True
             parent = self.task_environment.model

@@ -1,18 +1,19 @@
 """Ends a job: times the candidates again, chooses, scores the test split and writes the report."""
 
-import math
 import zlib
 from collections.abc import Collection
 
 from otx_opt.entities.report import Candidate, DataSummary, HeldOutScore, Inspection, Report, figures_of
 from otx_opt.errors import some_of
+from otx_opt.gate.baseline import outputs_of
+from otx_opt.gate.evaluator import targets_of
 from otx_opt.gate.final_timing import time_again
 from otx_opt.gate.gate import CHANGED_IMAGES
-from otx_opt.gate.model_store import BASELINE
-from otx_opt.gate.standings import Goal
+from otx_opt.gate.goal import Goal
+from otx_opt.gate.scoring import Reference
 from otx_opt.job.job import Job
 from otx_opt.job.machine import describe_machine
-from otx_opt.runtimes.ir import model_files
+from otx_opt.job.workspace import BASELINE
 from otx_opt.runtimes.openvino import float_type
 
 _FINAL_TIMING_SECONDS = 2.5
@@ -28,19 +29,18 @@ def seconds_to_conclude(job: Job) -> float:
     per_image = baseline.fp32_latency_ms / 1000
     timing = max(_timing_seconds(job), 30 * per_image)
     compiling_and_writing = timing + 1 + baseline.size_bytes / 25e6
-    images = len(job.splits.test) + CHANGED_IMAGES
-    exporting = len(job.options.job.exports) * (_CONVERTING_SECONDS + 3 * job.gate.baseline_seconds)
+    images = len(job.data.splits.test) + CHANGED_IMAGES
+    exporting = len(job.options.job.exports) * (_CONVERTING_SECONDS + 3 * job.control.baseline_seconds)
     return timing + compiling_and_writing + 2 * images * (per_image + 0.005) + exporting
 
 
 def conclude(job: Job, preset: str, *, out_of_time: bool, scored_test_sets: Collection[str]) -> Report:
     standings, goal = job.gate.standings, job.gate.standings.goal
-    timing_seconds = _timing_seconds(job)
-    job.control.time_limit = math.inf
-    time_again(job.gate, timing_seconds)
+    job.control.enforces_limit = False
+    time_again(job, _timing_seconds(job))
     chosen = standings.best()
     shown = chosen or standings.nearest()
-    test = _score_test_split(job, chosen, scored_test_sets) if chosen and job.splits.test else None
+    test = _score_test_split(job, chosen, scored_test_sets) if chosen and job.data.splits.test else None
     failed_test = test is not None and test.drop_interval[0] > goal.budget
     accepted = chosen if not failed_test else None
     front = {candidate.name for candidate in standings.front()}
@@ -72,13 +72,13 @@ def conclude(job: Job, preset: str, *, out_of_time: bool, scored_test_sets: Coll
     return Report(
         verdict="accepted" if accepted else "not_met",
         reason=reason,
-        metric=job.gate.scoring.metric.name,
-        higher_is_better=job.gate.scoring.metric.higher_is_better,
+        metric=job.metric.name,
+        higher_is_better=job.metric.higher_is_better,
         budget=goal.budget,
         further_budgets=dict(goal.further_budgets),
         budget_only=goal.budget_only,
         objective=goal.objective,
-        runtime=job.gate.runtime,
+        runtime=job.runtime.name,
         latency_target_ms=goal.latency_target_ms,
         preset=preset,
         **figures_of(shown),
@@ -89,12 +89,12 @@ def conclude(job: Job, preset: str, *, out_of_time: bool, scored_test_sets: Coll
         candidates=list(standings),
         inspection=inspection,
         data=DataSummary(
-            train=len(job.splits.train),
-            validation=len(job.splits.validation),
-            independent_validation=len(job.splits.independent),
-            test=len(job.splits.test),
-            duplicates_left_out=job.splits.duplicates_left_out,
-            validation_set_aside=job.splits.validation_set_aside,
+            train=len(job.data.splits.train),
+            validation=len(job.data.splits.validation),
+            independent_validation=len(job.data.splits.independent),
+            test=len(job.data.splits.test),
+            duplicates_left_out=job.data.splits.duplicates_left_out,
+            validation_set_aside=job.data.splits.validation_set_aside,
             classes_without_images=list(_images_by_class(job).values()).count(0),
         ),
         notes=job.control.notes,
@@ -105,7 +105,7 @@ def conclude(job: Job, preset: str, *, out_of_time: bool, scored_test_sets: Coll
 
 
 def note_unprotected_classes(job: Job) -> None:
-    counts, names = _images_by_class(job), job.label_schema.names
+    counts, names = _images_by_class(job), job.data.label_schema.names
     # A model with far more classes than the data has would bury the rare ones among those without any image.
     if absent := [names[index] for index, count in counts.items() if not count]:
         job.control.note(
@@ -125,7 +125,7 @@ def note_unprotected_classes(job: Job) -> None:
 def _images_by_class(job: Job) -> dict[int, int]:
     """Independent validation images. Empty if the metric has no scores by class."""
     scored = job.gate.baseline.validation.independent_images_by_class()
-    real = [index for index, label in enumerate(job.label_schema.labels) if scored and not label.is_placeholder]
+    real = [index for index, label in enumerate(job.data.label_schema.labels) if scored and not label.is_placeholder]
     return dict.fromkeys(real, 0) | scored
 
 
@@ -151,7 +151,7 @@ def accepted_reason(chosen: Candidate, goal: Goal) -> str:
 
 def _sparsity_note(job: Job, shown: Candidate) -> str:
     def zipped(name: str) -> str:
-        weights = job.workspace.candidate_folder(name) / model_files(job.gate.runtime)[-1]
+        weights = job.workspace.candidate_folder(name) / job.runtime.files[-1]
         return f"{len(zlib.compress(weights.read_bytes(), 1)) / 1e6:.1f} MB"
 
     return (
@@ -167,8 +167,13 @@ def _timing_seconds(job: Job) -> float:
 
 
 def _score_test_split(job: Job, chosen: Candidate, scored_test_sets: Collection[str]) -> HeldOutScore:
-    before, (after, drop, interval) = job.gate.compare_on_test(chosen.name)
-    repeat = job.splits.test_fingerprint in scored_test_sets
+    splits, scoring = job.data.splits, job.gate.baseline.validation.scoring
+    original, outputs = (
+        outputs_of(job, name, splits.test, "Scoring the test split") for name in (BASELINE, chosen.name)
+    )
+    test = Reference(scoring, original, targets_of(splits.test), splits.independent_test)
+    before, (after, drop, interval) = test.score, test.drop(outputs)
+    repeat = job.data.splits.test_fingerprint in scored_test_sets
     return HeldOutScore(baseline=before, optimized=after, drop=drop, drop_interval=interval, repeat=repeat)
 
 

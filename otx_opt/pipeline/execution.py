@@ -14,32 +14,33 @@ from otx_opt.modifiers.quantization.aware_training import propose_as_it_is
 from otx_opt.recipe.recipe import Recipe, Stage
 from otx_opt.runner.attached import OneShot
 from otx_opt.runner.checkpoints import Checkpoints, NumberedCheckpoints
-from otx_opt.runner.hooks import StageProgress
+from otx_opt.runner.hook import Hook
 from otx_opt.runner.logs import Logs, LossFile
-from otx_opt.runner.runner import Hook, Runner
+from otx_opt.runner.runner import Runner
 from otx_opt.runner.timeline import BestCheckpoints, Timeline
+from otx_opt.runner.validation import StageProgress
 
 _PROGRESS = (10, 95)
 
 
 def check_recipe(recipe: Recipe, job: Job) -> None:
     """All that can be told before the long work begins."""
-    for name in job.run_config.loggers:
+    for name in job.terms.run_config.loggers:
         require_extra(name, name)
-    if job.network.module is None and (recipe.timeline or recipe.modifiers("pass")):
+    if not job.network.is_editable and (recipe.timeline or recipe.modifiers("pass")):
         raise InputError("This recipe changes a PyTorch model, and the job's model is an ONNX or IR file.")
     for note in recipe.options.notes:
         job.control.note(note)
     for modifier in recipe.modifiers():
         modifier.check(job)
-    OneShot(job).apply(recipe, check_only=True)
+    OneShot(job).apply(recipe.timeline, recipe.max_epochs, check_only=True)
 
 
 def run_recipe(recipe: Recipe, job: Job) -> None:
     """A resumed job runs every stage again. The gate and the checkpoints make finished work instant."""
     complete = run_stages(recipe, job)
-    if job.gate.has_baseline and (recipe.has_own_aim or not complete):
-        job.control.time_limit = math.inf
+    if job.opened_gate and (recipe.has_own_aim or not complete):
+        job.control.enforces_limit = False
         name, technique = (RESULT, "the recipe") if complete else (UNFINISHED, "a part of the recipe")
         job.gate.standings.is_cut_short = not complete
         network, settings = job.network.revised(name), recipe.quantization or QuantizationSettings()
@@ -71,11 +72,11 @@ def _is_due(stage: Stage, job: Job) -> bool:
         return False
     if stage.options.when == "little_room" and not job.gate.standings.has_little_room():
         return False
-    if stage.needs_torch_model and job.network.module is None:
+    if stage.needs_torch_model and not job.network.is_editable:
         reason = "it needs a PyTorch model, not an ONNX or IR file"
-    elif job.options.job.runtime != "openvino" and any(each.needs_openvino for each in stage.modifiers):
+    elif not job.runtime.runs_ir and any(each.needs_openvino for each in stage.modifiers):
         reason = "it works on OpenVINO's models only"
-    elif stage.options.epochs and not job.may_train and not stage.has_passes:
+    elif stage.options.epochs and not job.terms.may_train and not stage.has_passes:
         reason = "it trains, and this job is post-training only"
     else:
         return True
@@ -96,7 +97,7 @@ def _apply(stage: Stage, job: Job) -> None:
 
 def _run_stage(stage: Stage, job: Job) -> None:
     _apply(stage, job)
-    if stage.options.epochs and job.may_train:
+    if stage.options.epochs and job.terms.may_train:
         hooks = [hook for modifier in stage.modifiers for hook in modifier.hooks()]
         _runner(job, stage.name, hooks, job.options.learning_parameters.num_iters or stage.options.epochs).run()
 
@@ -105,26 +106,31 @@ def _run_timeline(recipe: Recipe, stages: Sequence[Stage], job: Job) -> bool:
     name, modifiers = stages[0].name if len(stages) == 1 else "timeline", [m for s in stages for m in s.modifiers]
     for stage in stages:
         _apply(stage, job)
-    if not job.may_train or not (recipe.max_epochs or job.run_config.sets_length):
+    if not job.terms.may_train or not (recipe.max_epochs or job.terms.run_config.sets_length):
         job.network = job.network.cloned(name)
         job.control.note("The recipe's sparsity and quantization were applied at once, without training.")
-        OneShot(job).apply(recipe)
+        OneShot(job).apply(recipe.timeline, recipe.max_epochs)
         return True
 
-    hooks = [Timeline(recipe), *(hook for modifier in modifiers for hook in modifier.hooks())]
+    hooks = [
+        Timeline(recipe.timeline, recipe.max_epochs),
+        *(hook for modifier in modifiers for hook in modifier.hooks()),
+    ]
     targets = [each.target_epoch for each in recipe.timeline if each.target_epoch is not None]
-    runner = _runner(job, name, hooks + ([BestCheckpoints(recipe)] if recipe.max_epochs else []), recipe.max_epochs)
-    runner.seconds_kept_back = 3 * job.gate.baseline_seconds
+    runner = _runner(
+        job, name, hooks + ([BestCheckpoints(recipe.timeline)] if recipe.max_epochs else []), recipe.max_epochs
+    )
+    runner.seconds_kept_back = 3 * job.control.baseline_seconds
     runner.ends_in_order = True
     runner.run()
     if runner.step < runner.total_steps and not runner.should_stop:
         job.control.note(f"The time limit ended the recipe at epoch {runner.now:.3g} of {recipe.max_epochs}.")
-        if job.baseline_epoch < math.inf and not job.gate.has_baseline:
+        if job.terms.baseline_epoch < math.inf and not job.opened_gate:
             raise OutOfTime
     return all(target <= runner.advanced_to for target in targets)
 
 
 def _runner(job: Job, name: str, hooks: list[Hook], epochs: float) -> Runner:
     job.network = job.network.cloned(name)
-    checkpoints = NumberedCheckpoints() if job.run_config.model_dir else Checkpoints()
+    checkpoints = NumberedCheckpoints() if job.terms.run_config.model_dir else Checkpoints()
     return Runner(job, name, [*hooks, StageProgress(), LossFile(), checkpoints, Logs()], epochs)

@@ -80,7 +80,7 @@ def load_inputs(
             dataset = _fit(problem, environment, network, dataset, is_stored=bool(stored))
             return Inputs(network, dataset, history, False, made_with, trains)
     except InputError:
-        if not (trains or may_train_head) or (stored and stored.module is None):
+        if not (trains or may_train_head) or (stored and not stored.is_editable):
             raise
     classes = len((environment.label_schema or dataset.label_schema).labels)
     network = _with_new_head(problem, stored, own_model, classes) if stored else problem.load_network(template, classes)
@@ -135,7 +135,7 @@ def _fit(
             )
         resize = network.preprocessing.resize if network.preprocessing.resize in problem.resizes() else "stretch"
         network.preprocessing = network.preprocessing.changed(resize=resize, crop_pct=1.0)
-    if overrides.input_size and network.module is not None and network.adapt_to_input_size():
+    if overrides.input_size and network.adapt_to_input_size():
         network.notes.append("The model's position embeddings are resampled to preprocessing.input_size.")
 
     dataset = problem.match_labels(
@@ -182,9 +182,7 @@ def settled_preprocessing(
     return PreprocessingCheck(problem, network, options.job.metric, evaluator, items, given).run(is_assumed=is_assumed)
 
 
-def apply_preprocessing(network: Network, control: Control, changes: Changes, note: str | None) -> None:
-    size, network.preprocessing = network.preprocessing.input_size, network.preprocessing.changed(**changes)
-    if network.module is not None and network.preprocessing.input_size != size:
-        network.graph = None
+def with_changes(network: Network, control: Control, changes: Changes, note: str | None) -> Network:
     if note:
         control.note(note, key=True)
+    return network.with_preprocessing(network.preprocessing.changed(**changes)) if changes else network

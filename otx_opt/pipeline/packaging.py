@@ -27,17 +27,20 @@ from otx_opt.entities.model import (
 from otx_opt.entities.report import Report
 from otx_opt.errors import InputError, first_line
 from otx_opt.files import atomic_path, write_with_parents
-from otx_opt.gate.model_store import BASELINE
+from otx_opt.gate.model_store import ModelStore
 from otx_opt.job.job import Job
+from otx_opt.job.workspace import BASELINE
+from otx_opt.network.compact import compact_weights
 from otx_opt.network.quantizers import QUANTIZERS
 from otx_opt.network.storage import network_state
 from otx_opt.pipeline.gallery import comparisons
 from otx_opt.pipeline.loading import RECIPE_FILE
 from otx_opt.recipe.recipe import Recipe
 from otx_opt.report.html import Comparison, render_html
-from otx_opt.runtimes.ir import model_files
+from otx_opt.runtimes.choice import kept_files
 
 CHECKSUMS = "checksums.json"
+CANDIDATE_WEIGHTS = "candidates/weights.pth"
 
 
 @dataclass
@@ -92,15 +95,15 @@ def optimized_result(
 ) -> Result:
     job.control.step("Writing the result")
     result = _plain_result(job, environment, dataset, recipe)
-    trains = job.may_train and job.network.module is not None
+    trains = job.terms.may_train and job.network.is_editable
     result.optimization_type = ModelOptimizationType.NNCF if trains else ModelOptimizationType.POT
     result.files |= report_files(report, comparisons(job, report)) | _ir_files(job, BASELINE, BASELINE_FOLDER)
     if report.test and not report.test.repeat:
-        result.scored_test_sets.append(job.splits.test_fingerprint)
+        result.scored_test_sets.append(job.data.splits.test_fingerprint)
 
     chosen = report.lineage()[-1] if report.verdict == "accepted" else None
     if chosen:
-        state = torch.load(job.workspace.weights_file(chosen.weights), weights_only=True)
+        state = job.gate.store.weights(chosen)
         result.modelinfo = modelinfo(state, result.configuration, chosen.input_size) | chosen.settings
         result.methods = chosen.methods
         result.files |= _ir_files(job, chosen.name, "")
@@ -109,8 +112,15 @@ def optimized_result(
             prefix, folder = f"candidates/{other.name}/", job.workspace.candidate_folder(other.name)
             result.files |= _ir_files(job, other.name, prefix)
             result.files[prefix + "inspection.json"] = (folder / "inspection.json").read_bytes()
-            if not chosen or other.weights != chosen.weights:
-                result.files[weights_key(other.weights)] = job.workspace.weights_file(other.weights).read_bytes()
+    others = {
+        each.weights: each
+        for each in report.candidates
+        if each.kept and not (chosen and each.weights == chosen.weights)
+    }
+    if others:
+        result.files[CANDIDATE_WEIGHTS] = compact_weights(
+            (key, job.gate.store.weights(each)) for key, each in others.items()
+        )
     return result
 
 
@@ -121,13 +131,9 @@ def dense_result(
     result.files |= _ir_files(job, BASELINE, "") | {"training.json": json.dumps(scores, indent=2).encode()}
     result.methods = ["QUANTIZATION"] * hasattr(job.network.module, QUANTIZERS) + job.network.applied_methods
     result.modelinfo = modelinfo(network_state(job.network), result.configuration, job.network.preprocessing.input_size)
-    result.modelinfo |= job.gate.store.description(BASELINE).settings
+    result.modelinfo |= ModelStore(job).description(BASELINE).settings
     result.modelinfo["meta"]["nncf_enable_compression"] = False
     return result
-
-
-def weights_key(revision: str) -> str:
-    return f"candidates/{revision}.pth"
 
 
 def report_files(report: Report, changed: Sequence[Comparison] = ()) -> dict[str, bytes]:
@@ -170,16 +176,16 @@ def _plain_result(job: Job, environment: TaskEnvironment, dataset: DatasetEntity
         "data": _as_text(dataset.folder),
         "labels": _as_text(dataset.labels_file),
         "teacher": _as_text(environment.teacher and environment.teacher.folder),
-        "post_training_only": not job.may_train,
+        "post_training_only": not job.terms.may_train,
     }
     outputs = sorted(path for path in job.outputs.rglob("*") if path.is_file() and ".tmp" not in path.parent.name)
     return Result(
         task=job.problem.name,
-        configuration=ModelConfiguration(options, job.label_schema),
+        configuration=ModelConfiguration(options, job.data.label_schema),
         files={
             "config.yaml": config_text(source, options),
-            "label_schema.json": job.label_schema.to_json().encode(),
-            RECIPE_FILE: job.history_text.encode(),
+            "label_schema.json": job.data.label_schema.to_json().encode(),
+            RECIPE_FILE: job.terms.history_text.encode(),
             **{path.relative_to(job.outputs).as_posix(): path.read_bytes() for path in outputs},
         },
         modelinfo={},
@@ -199,4 +205,4 @@ def _as_text(source: object) -> str | None:
 
 def _ir_files(job: Job, candidate: str, prefix: str) -> dict[str, bytes]:
     folder = job.workspace.candidate_folder(candidate)
-    return {prefix + name: (folder / name).read_bytes() for name in model_files(job.gate.runtime)}
+    return {prefix + name: (folder / name).read_bytes() for name in kept_files(job.runtime)}

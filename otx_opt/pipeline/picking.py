@@ -15,11 +15,13 @@ from otx_opt.entities.report import Inspection, Report, figures_of
 from otx_opt.entities.schema import merged
 from otx_opt.errors import BudgetNotMet, InputError, first_line, unknown_name
 from otx_opt.files import parse_yaml
-from otx_opt.gate.standings import UNFINISHED, Goal
+from otx_opt.gate.goal import Goal
+from otx_opt.gate.standings import UNFINISHED
+from otx_opt.network.compact import expanded
 from otx_opt.pipeline.conclusion import accepted_reason
 from otx_opt.pipeline.loading import RECIPE_FILE
-from otx_opt.pipeline.packaging import Result, config_text, modelinfo, read_unmet, report_files, weights_key
-from otx_opt.runtimes.ir import IR_FILES, ONNX_FILE, model_files
+from otx_opt.pipeline.packaging import CANDIDATE_WEIGHTS, Result, config_text, modelinfo, read_unmet, report_files
+from otx_opt.runtimes.choice import RUNTIMES, kept_files
 
 
 def pick_candidate(source: ModelEntity | Path, name: str, max_drop: float | None) -> ModelEntity:
@@ -50,8 +52,10 @@ def pick_candidate(source: ModelEntity | Path, name: str, max_drop: float | None
     own = _tensors(read, "weights.pth") if parent else {}
     if parent and chosen.weights == report.lineage()[-1].weights:
         state = own["model"]
+    elif report.format_version == 1:
+        state = _tensors(read, f"candidates/{chosen.weights}.pth")
     else:
-        state = _tensors(read, weights_key(chosen.weights))
+        state = expanded(_tensors(read, CANDIDATE_WEIGHTS)[chosen.weights])
     for each in report.candidates:
         each.within_budget, each.kept = goal.within_budget(each), False
     verdict = {"verdict": "accepted", "reason": accepted_reason(chosen, goal), "budget": goal.budget}
@@ -64,14 +68,13 @@ def pick_candidate(source: ModelEntity | Path, name: str, max_drop: float | None
     )
     report.notes = [*report.notes, f"{name} was picked from a finished search."]
 
-    own_files = model_files(report.runtime)
+    own_files = kept_files(runtime := RUNTIMES[report.runtime])
     files = {
         key: read(key) for key in ("label_schema.json", RECIPE_FILE, *(BASELINE_FOLDER + key for key in own_files))
     }
     files |= {key: read(f"candidates/{name}/{key}") for key in own_files}
-    run_files = IR_FILES if report.runtime == "openvino" else [ONNX_FILE]
     for folder, figures in (("", chosen), (BASELINE_FOLDER, report.baseline)):
-        if sum(len(files[folder + key]) for key in run_files) != figures.size_bytes:
+        if sum(len(files[folder + key]) for key in runtime.files) != figures.size_bytes:
             raise InputError(f"The files of {folder or name} in {source} are not of the size that the report gives.")
     configuration = ModelConfiguration(options, LabelSchemaEntity.from_json(files["label_schema.json"]))
     trains = bool(state) and not config["post_training_only"]

@@ -12,7 +12,6 @@ import numpy as np
 import openvino as ov
 import torch
 
-from otx_opt.data.loader import ImageLoader
 from otx_opt.data.splits import Splits, make_splits, shuffled
 from otx_opt.entities.dataset import DatasetEntity
 from otx_opt.entities.environment import OptimizationParameters, TaskEnvironment
@@ -20,22 +19,25 @@ from otx_opt.entities.model import BASELINE_FOLDER, ModelEntity
 from otx_opt.errors import InputError, JobFailed
 from otx_opt.exports.making import check_export_options
 from otx_opt.gate.evaluator import Evaluator
-from otx_opt.gate.gate import Gate
-from otx_opt.gate.model_store import BASELINE
+from otx_opt.gate.gate import open_gate
+from otx_opt.gate.scoring import Scoring
 from otx_opt.job.control import Control
-from otx_opt.job.job import Job
+from otx_opt.job.data import JobData
+from otx_opt.job.job import Job, Terms
 from otx_opt.job.machine import describe_machine
 from otx_opt.job.teacher import Teacher
-from otx_opt.job.workspace import Workspace
+from otx_opt.job.workspace import BASELINE, Workspace
 from otx_opt.network.finishing import to_openvino
 from otx_opt.network.network import Network
 from otx_opt.network.quantizers import QUANTIZERS
 from otx_opt.pipeline.conclusion import note_unprotected_classes, seconds_to_conclude
 from otx_opt.pipeline.execution import check_recipe
-from otx_opt.pipeline.loading import apply_preprocessing, load_inputs, settled_preprocessing
+from otx_opt.pipeline.loading import load_inputs, settled_preprocessing, with_changes
 from otx_opt.recipe.composition import continued
 from otx_opt.recipe.recipe import Recipe
-from otx_opt.runtimes.ir import IR_FILES, ONNX_FILE, Description, entity_model
+from otx_opt.runtimes.base import Runtime
+from otx_opt.runtimes.choice import RUNTIMES
+from otx_opt.runtimes.ir import IR_FILES, Description, entity_model
 from otx_opt.runtimes.openvino import CompiledModel
 from otx_opt.task.problem import Problem
 
@@ -79,7 +81,7 @@ def open_job(
             dataset, options.job.seed, lambda hashes, total: control.track("Checking images", hashes, total)
         )
         _say_what_was_found(control, network, dataset, splits)
-        _check_model(problem, network, options.job.runtime)
+        _check_model(problem, network, RUNTIMES[options.job.runtime])
         control.step("Exporting to OpenVINO")
         control.progress(5)
 
@@ -103,34 +105,27 @@ def open_job(
             if workspace.resumed:
                 control.note("The job went on from work that an earlier run had left.")
                 control.elapsed = max(control.elapsed, workspace.read("elapsed") or 0)
-            loader, labels = ImageLoader(), dataset.label_schema
-            evaluator = Evaluator(type(problem), loader, control)
-            sample = shuffled([splits.validation[place] for place in splits.independent]) + splits.train
-            settle = partial(settled_preprocessing, problem, environment, inputs, evaluator, sample)
-            gate = Gate(problem, labels, splits, options, evaluator, workspace, budget_only=recipe.has_own_aim)
-            job = Job(
-                problem=problem,
-                options=options,
-                network=network,
-                start=network,
-                label_schema=labels,
-                splits=splits,
-                loader=loader,
-                control=control,
-                workspace=workspace,
-                gate=gate,
+            terms = Terms(
                 may_train=may_train,
-                teacher=Teacher(gate, _teacher(environment, dataset), shares_features=not network.edits.resized),
-                run_config=parameters.run_config,
+                budget_only=recipe.has_own_aim,
                 confined=parameters.confined,
+                run_config=parameters.run_config,
                 recipe_text=recipe.to_yaml(),
                 history_text=continued(inputs.history, recipe).to_yaml(),
                 baseline_epoch=math.inf if mode == "train" else recipe.dense_epochs if inputs.has_new_head else 0,
             )
+            data = JobData(splits, dataset.label_schema, control, options.job.seed, problem.smallest_crop)
+            teacher = Teacher(
+                lambda: job.gate, _teacher(environment, dataset), shares_features=not network.edits.resized
+            )
+            job: Job = Job(problem, options, terms, data, network, network, control, workspace, teacher)
+            Scoring(problem, dataset.label_schema, options.job)  # refuses unknown metrics
             check_recipe(recipe, job)
             for export in options.job.exports:
                 check_export_options(job, export)
-            apply_preprocessing(network, control, *workspace.remember("preprocessing", settle))
+            sample = shuffled([splits.validation[place] for place in splits.independent]) + splits.train
+            settle = partial(settled_preprocessing, problem, environment, inputs, Evaluator.of(job), sample)
+            job.network = job.start = with_changes(network, control, *workspace.remember("preprocessing", settle))
             yield job
         except InputError:
             if not workspace.resumed and not workspace.holds_long_work():
@@ -143,35 +138,32 @@ def open_job(
 def score_original(job: Job, parent: ModelEntity | None) -> None:
     """The baseline is the first ancestor, so that the drops of successive jobs add up to one budget."""
     check_export(job)
-    if parent and not job.baseline_epoch and BASELINE_FOLDER + IR_FILES[0] in parent.data_keys:
-        graph, onnx = entity_model(parent, BASELINE_FOLDER), None
-        if job.gate.runtime != "openvino":
-            if BASELINE_FOLDER + ONNX_FILE not in parent.data_keys:
-                raise InputError("This entity holds its original for OpenVINO only. Start from the original model.")
-            onnx = parent.get_data(BASELINE_FOLDER + ONNX_FILE)
-        job.gate.set_baseline(graph, Description.read(graph).preprocessing, onnx)
-    elif job.baseline_epoch and not job.workspace.candidate_folder(BASELINE).exists():
+    if parent and not job.terms.baseline_epoch and BASELINE_FOLDER + IR_FILES[0] in parent.data_keys:
+        open_gate(job, parent)
+    elif job.terms.baseline_epoch and not job.workspace.candidate_folder(BASELINE).exists():
         job.control.note(
-            f"The budget counts from the model at epoch {job.baseline_epoch:g}, before the recipe compresses it."
+            f"The budget counts from the model at epoch {job.terms.baseline_epoch:g}, before the recipe compresses it."
         )
         return
     else:
-        job.gate.set_original(job.network)
+        open_gate(job)
     job.control.reserve = seconds_to_conclude(job)
     note_unprotected_classes(job)
 
 
 def check_export(job: Job) -> None:
     """Rounding can tip either way in two runtimes, so only a float model must match."""
-    if job.network.module is None or hasattr(job.network.module, QUANTIZERS) or job.network.simulation:
+    if not job.network.is_editable or hasattr(job.network.module, QUANTIZERS) or job.network.simulation:
         return
     job.control.step("Exporting to OpenVINO")
     exported = CompiledModel(job.network.export())
-    for batch in job.training_inputs(_EXPORT_CHECK_IMAGES, job.network.preprocessing, "Checking the export"):
-        expected = job.network.run(batch)
+    for batch in job.data.training_inputs(_EXPORT_CHECK_IMAGES, job.network.preprocessing, "Checking the export"):
+        expected, found = (
+            np.concatenate([each.ravel() for each in one.outputs(batch)]) for one in (job.network, exported)
+        )
         if not np.isfinite(expected).all():
             raise InputError("The model's outputs are not finite. Its weights are probably damaged.")
-        error = np.abs(exported(batch) - expected).max() / max(np.abs(expected).max(), 1e-6)
+        error = np.abs(found - expected).max() / max(np.abs(expected).max(), 1e-6)
         if not error <= _EXPORT_TOLERANCE:
             raise JobFailed(
                 f"The OpenVINO export does not match PyTorch: outputs differ by {error:.0%} of their size. "
@@ -179,11 +171,11 @@ def check_export(job: Job) -> None:
             )
 
 
-def _check_model(problem: Problem, network: Network, runtime: str) -> None:
-    if network.module is None and any(node.get_type_name() in _QUANTIZED for node in network.export().get_ops()):
+def _check_model(problem: Problem, network: Network, runtime: Runtime) -> None:
+    if not network.is_editable and any(node.get_type_name() in _QUANTIZED for node in network.export().get_ops()):
         raise InputError("The model's file is already quantized. Give the float model that it was made from.")
-    if runtime != "openvino" and (network.module is None or "onnx" not in problem.export_formats):
-        raise InputError(f"The runtime {runtime} needs a PyTorch model, of a task that exports to ONNX.")
+    if not runtime.runs_ir and (not network.is_editable or "onnx" not in problem.export_formats):
+        raise InputError(f"The runtime {runtime.name} needs a PyTorch model, of a task that exports to ONNX.")
 
 
 def _teacher(environment: TaskEnvironment, dataset: DatasetEntity) -> ov.Model | None:
@@ -240,6 +232,6 @@ def _model_hash(problem: Problem, network: Network) -> str:
         digest.update(
             repr((node.get_type_name(), inputs, settings)).encode() + (node.data.tobytes() if is_constant else b"")
         )
-    for tensor in network.module.state_dict().values() if network.module is not None else ():
+    for tensor in network.module.state_dict().values():
         digest.update(tensor.contiguous().numpy().tobytes())
     return digest.hexdigest()

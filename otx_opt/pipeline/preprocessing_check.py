@@ -13,8 +13,9 @@ from otx_opt.errors import InputError
 from otx_opt.gate.evaluator import Evaluator, targets_of
 from otx_opt.network.finishing import run_without_export, to_openvino
 from otx_opt.network.network import Network
+from otx_opt.runtimes.base import Run
 from otx_opt.runtimes.ir import Description
-from otx_opt.runtimes.openvino import CompiledModel, Run
+from otx_opt.runtimes.openvino import CompiledModel
 from otx_opt.task.problem import Problem
 
 Changes = dict[str, Any]
@@ -186,8 +187,7 @@ class PreprocessingCheck:
             if size == self._own_size:
                 self._runs[size] = CompiledModel(to_openvino(self._problem, network)).outputs
             else:
-                resized = network.revised("resized", preprocessing=network.preprocessing.changed(input_size=size))
-                resized.graph = None if network.module is not None else network.export().clone()
+                resized = network.with_preprocessing(network.preprocessing.changed(input_size=size))
                 try:
                     self._runs[size] = run_without_export(self._problem, resized)
                 except (InputError, RuntimeError):

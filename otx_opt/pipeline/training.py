@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from otx_opt.errors import InputError, JobFailed
+from otx_opt.gate.baseline import measure_baseline
 from otx_opt.job.control import OutOfTime
 from otx_opt.job.job import Job
 from otx_opt.launch import is_main_process
@@ -14,7 +15,7 @@ from otx_opt.recipe.recipe import Recipe
 
 def train_dense(job: Job, recipe: Recipe) -> dict[str, Any] | None:
     """Trains, then scores the exported file, which becomes the job's baseline. None in a process that only helps."""
-    if job.network.module is None:
+    if not job.network.is_editable:
         raise InputError("An ONNX or IR file cannot be trained. Give a PyTorch model.")
     check_export(job)
     job.control.progress(10)
@@ -26,16 +27,16 @@ def train_dense(job: Job, recipe: Recipe) -> dict[str, Any] | None:
         job.control.note("The time limit ended the training.")
     if not is_main_process():
         return None
-    job.control.time_limit = math.inf
+    job.control.enforces_limit = False
     check_export(job)
     try:
         # A run with a model_dir may be one of many, and too short to learn much.
-        job.gate.set_original(job.network, check=job.run_config.model_dir is None)
+        baseline = measure_baseline(job, check=job.terms.run_config.model_dir is None)
     except InputError as error:
         raise JobFailed(f"Training did not learn the data. Try more epochs or another rate. {error}") from error
     return {
-        "metric": job.gate.scoring.metric.name,
-        **job.gate.baseline.figures.model_dump(),
+        "metric": job.metric.name,
+        **baseline.figures.model_dump(),
         "sparsity": job.network.sparsity(),
         "evaluations": job.evaluations,
         "notes": job.control.notes,

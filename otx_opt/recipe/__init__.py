@@ -1,1 +1,1 @@
-"""Recipes, the presets that ship as recipes, and their execution."""
+"""Recipes as data: the model, the presets, and readers of other systems' files."""

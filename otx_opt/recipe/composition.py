@@ -7,7 +7,7 @@ from typing import Any
 
 from otx_opt.errors import InputError, some_of
 from otx_opt.modifiers.base import Modifier, ScheduledModifier
-from otx_opt.recipe.recipe import Recipe, Stage
+from otx_opt.recipe.recipe import Recipe
 
 Stages = dict[str, dict[str, Any]]
 
@@ -25,7 +25,7 @@ def compose_staged(
     first, second = _in_sequence(base, additional, keep_original_epochs)
     if clashes := sorted(first.keys() & second):
         raise InputError(f"Both recipes have a stage named {some_of(clashes)}. Rename one.")
-    composed = _recipe(additional, first | second)
+    composed = additional.with_stages(first | second)
     if save_path:
         composed.save(save_path)
     return composed
@@ -39,19 +39,7 @@ def continued(history: Recipe | None, recipe: Recipe) -> Recipe:
     for name, stage in later.items():
         names = itertools.chain([name], (f"{name[:56]}_{number}" for number in itertools.count(2)))
         stages[next(each for each in names if each not in stages)] = stage
-    return _recipe(recipe, stages)
-
-
-def structure_of(recipe: Recipe) -> Recipe:
-    stages = {
-        stage.name: _stage_data(recipe, stage, lambda each: each if each.changes_structure else None)
-        for stage in recipe.active_stages
-    }
-    if not (stages := {name: stage for name, stage in stages.items() if stage["modifiers"]}):
-        raise InputError(f"The recipe '{recipe.options.name}' does not change the model's structure.")
-    if recipe.is_staged:
-        return _recipe(recipe, stages)
-    return Recipe.parse({"name": recipe.options.name, "modifiers": next(iter(stages.values()))["modifiers"]})
+    return recipe.with_stages(stages)
 
 
 def _in_sequence(base: Recipe, additional: Recipe, keep_original_epochs: bool) -> tuple[Stages, Stages]:
@@ -62,7 +50,7 @@ def _in_sequence(base: Recipe, additional: Recipe, keep_original_epochs: bool) -
             return move(each) if isinstance(each, ScheduledModifier) and not keep_original_epochs else each
 
         return {
-            stage.name if recipe.is_staged else flat_name: _stage_data(recipe, stage, change) for stage in recipe.stages
+            stage.name if recipe.is_staged else flat_name: recipe.stage_data(stage, change) for stage in recipe.stages
         }
 
     # These are SparseML's names, gap and all, so that stages are called what its users expect.
@@ -72,17 +60,3 @@ def _in_sequence(base: Recipe, additional: Recipe, keep_original_epochs: bool) -
         stages(base, base_name, lambda each: each.ended_at(length)),
         stages(additional, additional_name, lambda each: each.delayed_by(length)),
     )
-
-
-def _stage_data(recipe: Recipe, stage: Stage, change: Callable[[Modifier], Modifier | None]) -> dict[str, Any]:
-    modifiers = {
-        key: {"type": stage.type_of(key)} | changed.model_dump(mode="json", exclude_unset=True)
-        for key, modifier in zip(stage.keys, stage.modifiers, strict=True)
-        if (changed := change(modifier)) is not None
-    }
-    kept = stage.options.model_dump(include={"when", "epochs", "weight"})
-    return kept | {"metadata": recipe.options.metadata | stage.options.metadata, "modifiers": modifiers}
-
-
-def _recipe(latest: Recipe, stages: Stages) -> Recipe:
-    return Recipe.parse(latest.options.model_dump(include={"name", "mode", "metric"}) | {"stages": stages})

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
@@ -100,6 +100,8 @@ class Stage:
 
 @dataclass
 class Recipe:
+    """Stages of modifiers, which a job runs in order. `Recipe.load("sparse.yaml")` reads ours or another system's."""
+
     options: RecipeOptions
     """As written, with its variables and `eval(...)`."""
     stages: list[Stage]
@@ -138,10 +140,32 @@ class Recipe:
 
     def save(self, path: str | Path, *, structure_only: bool = False) -> None:
         """With `structure_only`, it keeps just the modifiers that change what the model is."""
-        from otx_opt.recipe.composition import structure_of
-
         with atomic_path(Path(path)) as staging:
-            staging.write_text((structure_of(self) if structure_only else self).to_yaml(), encoding="utf-8")
+            staging.write_text((self._structure() if structure_only else self).to_yaml(), encoding="utf-8")
+
+    def with_stages(self, stages: Mapping[str, Any]) -> Self:
+        return self.parse(self.options.model_dump(include={"name", "mode", "metric"}) | {"stages": stages})
+
+    def stage_data(self, stage: Stage, change: Callable[[Modifier], Modifier | None]) -> dict[str, Any]:
+        """With values in place of `eval(...)`. A modifier that `change` makes None is left out."""
+        modifiers = {
+            key: {"type": stage.type_of(key)} | changed.model_dump(mode="json", exclude_unset=True)
+            for key, modifier in zip(stage.keys, stage.modifiers, strict=True)
+            if (changed := change(modifier)) is not None
+        }
+        kept = stage.options.model_dump(include={"when", "epochs", "weight"})
+        return kept | {"metadata": self.options.metadata | stage.options.metadata, "modifiers": modifiers}
+
+    def _structure(self) -> Self:
+        stages = {
+            stage.name: self.stage_data(stage, lambda each: each if each.changes_structure else None)
+            for stage in self.active_stages
+        }
+        if not (stages := {name: stage for name, stage in stages.items() if stage["modifiers"]}):
+            raise InputError(f"The recipe '{self.options.name}' does not change the model's structure.")
+        if self.is_staged:
+            return self.with_stages(stages)
+        return self.parse({"name": self.options.name, "modifiers": next(iter(stages.values()))["modifiers"]})
 
     @property
     def is_staged(self) -> bool:
@@ -228,11 +252,17 @@ class Recipe:
         calibration: Iterable[Any] | None = None,
         teacher: nn.Module | None = None,
         state: Mapping[str, Any] | None = None,
+        task: str = "classification",
     ) -> AttachedRecipe:
         """Makes each `optimizer.step()` of your own loop follow the recipe. docs/recipes.md has an example."""
         from otx_opt.runner.attached import AttachedRecipe
 
-        return AttachedRecipe(self, module, optimizer, steps_per_epoch, calibration, teacher, state)
+        if len(self.timeline) < len(self.modifiers()):
+            raise InputError("Only scheduled modifiers can attach to your loop. Give this recipe to otx_opt.optimize.")
+        self.check_runnable()
+        return AttachedRecipe(
+            self.timeline, self.max_epochs, module, optimizer, steps_per_epoch, calibration, teacher, state, task
+        )
 
 
 class _Dumper(yaml.SafeDumper):

@@ -1,50 +1,46 @@
 """A recipe in a loop that is not our runner: the user's own, or none at all."""
 
-from __future__ import annotations
-
 import copy
 import itertools
-from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from otx_opt.entities.environment import TaskEnvironment
+from otx_opt.entities.preprocessing import Preprocessing
 from otx_opt.errors import InputError
 from otx_opt.job.job import Job
-from otx_opt.modifiers.quantization.scheduled import ScheduledQuantization
+from otx_opt.network.network import Network
 from otx_opt.network.quantizers import QUANTIZERS, quantizer_config, with_quantizers
+from otx_opt.plugins import TASKS
+from otx_opt.runner.hook import ScheduledHook
 from otx_opt.runner.loop import Batch, Loop
 from otx_opt.runner.timeline import advance
-
-if TYPE_CHECKING:
-    from otx_opt.recipe.recipe import Recipe
 
 
 class AttachedRecipe(Loop):
     def __init__(
         self,
-        recipe: Recipe,
+        timeline: Sequence[ScheduledHook],
+        length: int,
         module: nn.Module,
         optimizer: torch.optim.Optimizer,
         steps_per_epoch: int,
         calibration: Iterable[Any] | None,
         teacher: nn.Module | None,
         state: Mapping[str, Any] | None,
+        task: str,
     ) -> None:
-        if len(recipe.timeline) < len(recipe.modifiers()):
-            raise InputError("Only scheduled modifiers can attach to your loop. Give this recipe to otx_opt.optimize.")
         if steps_per_epoch < 1:
             raise InputError(f"steps_per_epoch is {steps_per_epoch}. It counts the optimizer's steps in an epoch.")
-        recipe.check_runnable()
         super().__init__(steps_per_epoch)
         self._module = module.module if isinstance(module, nn.parallel.DistributedDataParallel) else module
-        self.optimizer, self.length = optimizer, recipe.max_epochs
-        self._timeline, self._teacher = recipe.timeline, teacher
+        self.optimizer, self.length = optimizer, length
+        self._timeline, self._teacher, self._problem = timeline, teacher, TASKS.load(task)(TaskEnvironment())
         # Read now: going through a loader again may restart the epoch that the user's loop is in.
-        steps = max(
-            (each.calibration_steps for each in self._timeline if isinstance(each, ScheduledQuantization)), default=0
-        )
+        steps = max((each.batches_to_calibrate for each in timeline), default=0)
         batches = itertools.islice(calibration if steps and calibration is not None else (), steps)
         self._calibration = [batch[0] if isinstance(batch, tuple | list) else batch for batch in batches]
         if state:
@@ -91,9 +87,8 @@ class AttachedRecipe(Loop):
     def teacher_loss(self, batch: Batch, outputs: Tensor, temperature: float) -> Tensor:
         assert self._teacher is not None
         with torch.no_grad():
-            wanted = (self._teacher.eval()(batch.images) / temperature).log_softmax(1)
-        ours = (outputs / temperature).log_softmax(1)
-        return temperature**2 * (wanted.exp() * (wanted - ours)).sum(1).mean()
+            wanted = self._teacher.eval()(batch.images)
+        return self._problem.distillation_loss(Network(self._module, Preprocessing()), outputs, wanted, temperature)
 
     def restructured(self) -> None:
         super().restructured()
@@ -136,10 +131,12 @@ class OneShot(Loop):
     def module(self) -> nn.Module:
         return self._job.network.torch_module
 
-    def apply(self, recipe: Recipe, *, check_only: bool = False) -> None:
-        self.step = self.length = recipe.max_epochs
+    def apply(self, timeline: Sequence[ScheduledHook], length: int, *, check_only: bool = False) -> None:
+        self.step = self.length = length
         # Ranges must be measured on the weights that stay.
-        steps = sorted((each for each in recipe.timeline if each.target_epoch is not None), key=lambda each: each.kind)
+        steps = sorted(
+            (each for each in timeline if each.target_epoch is not None), key=lambda each: each.adds_quantizers
+        )
         for modifier in steps:
             modifier.prepare(self)
         if not check_only:
@@ -148,7 +145,7 @@ class OneShot(Loop):
 
     def calibration(self, steps: int) -> Iterable[Tensor]:
         count = steps * self._job.options.learning_parameters.images_per_batch
-        return self._job.calibration(self._job.network, count, torch.from_numpy)
+        return self._job.data.calibration(self._job.network.preprocessing, count, torch.from_numpy)
 
     def require_teacher(self, epoch: float) -> None:
         raise InputError("Distillation needs training.")

@@ -7,8 +7,9 @@ from typing import Any
 from otx_opt.errors import InputError, first_line
 from otx_opt.network.checkpoint import checkpoint_of, read_checkpoint, write_checkpoint
 from otx_opt.network.storage import load_into
-from otx_opt.runner.hooks import validate
-from otx_opt.runner.runner import Hook, Runner
+from otx_opt.runner.hook import Hook
+from otx_opt.runner.runner import Runner
+from otx_opt.runner.validation import validate
 
 _CHECKPOINT_SECONDS = 30
 
@@ -16,7 +17,7 @@ _CHECKPOINT_SECONDS = 30
 def save_model(runner: Runner, file: Path, **extra: Any) -> None:
     job = runner.job
     with runner.paused():
-        recipes = {"recipe": job.recipe_text, "history": job.history_text}
+        recipes = {"recipe": job.terms.recipe_text, "history": job.terms.history_text}
         write_checkpoint(checkpoint_of(job.network, job.problem.name) | recipes | extra, file)
 
 
@@ -82,7 +83,7 @@ class NumberedCheckpoints(Checkpoints):
 
     def on_ready(self, runner: Runner) -> None:
         super().on_ready(runner)
-        config = runner.job.run_config
+        config = runner.job.terms.run_config
         lengths = [config.num_steps, config.num_epochs and config.num_epochs * runner.steps_per_epoch, config.max_steps]
         # A run that was stopped is finished as it was planned. Any other counts its length from here.
         plan = runner.memory.get("plan", {})
@@ -105,7 +106,7 @@ class NumberedCheckpoints(Checkpoints):
         self._do_what_is_due(runner, ends_run=runner.position >= 1 or runner.should_stop)
 
     def _new_plan(self, runner: Runner, lengths: list[int | None]) -> dict[str, Any]:
-        config = runner.job.run_config
+        config = runner.job.terms.run_config
         ends = [*(runner.step + length for length in lengths[:2] if length), config.max_steps]
         if (end := min(filter(None, ends), default=runner.total_steps)) <= runner.step:
             limit = "max_steps" if config.max_steps else "the recipe's end"
@@ -113,7 +114,7 @@ class NumberedCheckpoints(Checkpoints):
         return {"lengths": lengths, "first": runner.step, "end": end, "evaluations": []}
 
     def _do_what_is_due(self, runner: Runner, *, ends_run: bool) -> None:
-        config = runner.job.run_config
+        config = runner.job.terms.run_config
         if ends_run:
             config.missing_entity_marker.touch()
         if config.eval_frequency:
@@ -132,10 +133,10 @@ class NumberedCheckpoints(Checkpoints):
             self._save(runner, config.unfinished_checkpoint)
 
     def _own_file(self, runner: Runner) -> Path:
-        return Path(runner.job.run_config.model_dir or "", f"checkpoint_{runner.step}.mdl")
+        return Path(runner.job.terms.run_config.model_dir or "", f"checkpoint_{runner.step}.mdl")
 
     def _last(self, runner: Runner) -> Path | None:
-        path = runner.job.run_config.checkpoint_path
+        path = runner.job.terms.run_config.checkpoint_path
         return Path(path) if path else None
 
     def _restore(self, runner: Runner, state: dict[str, Any]) -> None:

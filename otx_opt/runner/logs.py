@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from otx_opt.files import atomic_path
-from otx_opt.runner.runner import Hook, Runner
+from otx_opt.runner.hook import Hook
+from otx_opt.runner.runner import Runner
 
 logger = logging.getLogger("otx_opt")
 
@@ -18,7 +19,7 @@ class LossFile(Hook):
         self._file: TextIO | None = None
 
     def after_step(self, runner: Runner) -> None:
-        config = runner.job.run_config
+        config = runner.job.terms.run_config
         if runner.is_main and config.model_dir and config.save_losses:
             self._file = self._file or self._open(config.model_dir / str(config.mode) / "losses.csv", runner.step)
             print(f"{runner.step},{runner.last_loss:.6g}", file=self._file)
@@ -46,7 +47,7 @@ class Logs(Hook):
         self._losses: list[float] = []
 
     def on_ready(self, runner: Runner) -> None:
-        config = runner.job.run_config
+        config = runner.job.terms.run_config
         self._scored = runner.step
         if not runner.is_main:
             return
@@ -60,7 +61,7 @@ class Logs(Hook):
     def after_step(self, runner: Runner) -> None:
         if not runner.is_main:
             return
-        every, rate = runner.job.run_config.log_steps, runner.optimizer.param_groups[0]["lr"]
+        every, rate = runner.job.terms.run_config.log_steps, runner.optimizer.param_groups[0]["lr"]
         self._losses.append(runner.last_loss)
         if not every or runner.step % every == 0:
             self._track(runner, {"loss": runner.last_loss, "learning_rate": rate, "epoch": runner.now})
@@ -81,7 +82,7 @@ class Logs(Hook):
 
     def _track_score(self, runner: Runner) -> None:
         if runner.step > self._scored and (score := runner.memory.get("scores", {}).get(runner.step)) is not None:
-            self._track(runner, {runner.job.gate.scoring.metric.name: score})
+            self._track(runner, {runner.job.metric.name: score})
             self._scored = runner.step
 
     def _track(self, runner: Runner, values: dict[str, float]) -> None:

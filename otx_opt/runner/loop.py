@@ -10,12 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from otx_opt.data.loader import View
+from otx_opt.job.teacher import Answers
 
 
 @dataclass
 class Batch:
     images: Tensor
     views: list[View]
+    answers: Answers | None = None
+    """The teacher's, once a hook has asked for them."""
 
 
 class Loop(ABC):
@@ -45,7 +48,7 @@ class Loop(ABC):
         """Raises unless there is a teacher by that epoch."""
 
     @abstractmethod
-    def teacher_loss(self, batch: Batch, outputs: Tensor, temperature: float) -> Tensor: ...
+    def teacher_loss(self, batch: Batch, outputs: Any, temperature: float) -> Tensor: ...
 
     def restructured(self) -> None:
         """Called when the module has gained quantizers, or other parameters have become trainable."""

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,10 +14,14 @@ from torch import Tensor, nn
 from otx_opt.data.loader import View
 from otx_opt.errors import InputError, JobFailed
 from otx_opt.job.job import Job
+from otx_opt.job.teacher import Answers
+from otx_opt.network.network import as_tensors
 from otx_opt.network.quantizers import QUANTIZERS
 from otx_opt.runner.averaging import start_average, swap_average, update_average
 from otx_opt.runner.devices import Devices
+from otx_opt.runner.hook import Hook
 from otx_opt.runner.loop import Batch, Loop
+from otx_opt.task.raw_outputs import all_of, one_or_all
 
 _DEFAULT_RATES = {"adamw": 1e-4, "adam": 1e-4, "sgd": 1e-2}
 
@@ -29,30 +34,6 @@ class Augmentation:
     """If set, the same crops come again after this many epochs, so that a teacher's outputs can be reused."""
 
 
-class Hook:
-    def on_start(self, runner: "Runner") -> None:
-        """Called before the optimizer exists."""
-
-    def on_ready(self, runner: "Runner") -> None:
-        """Called before the first step, also of a resumed run."""
-
-    def before_step(self, runner: "Runner") -> None: ...
-
-    def loss(self, runner: "Runner", batch: Batch, outputs: Tensor, loss: Tensor) -> Tensor:
-        return loss
-
-    def after_step(self, runner: "Runner") -> None: ...
-
-    def on_epoch_end(self, runner: "Runner") -> None:
-        """Also called when the run ends within an epoch. The runner is `paused`, and only the main process calls it."""
-
-    def on_end(self, runner: "Runner") -> None:
-        """Called in the main process, unless the run failed."""
-
-    def close(self) -> None:
-        """Called however the run ends."""
-
-
 class Runner(Loop):
     """Trains `job.network` until its epochs or its seconds run out, or a hook sets `should_stop`."""
 
@@ -62,17 +43,17 @@ class Runner(Loop):
         self.devices = Devices(options)
         # Batch norm cannot train on one image, and every process needs one. A smaller last batch is dropped.
         self._fewest = max(2, self.devices.count)
-        if min(len(job.splits.train), options.images_per_batch) < self._fewest:
+        if min(len(job.data.splits.train), options.images_per_batch) < self._fewest:
             raise InputError(f"Training needs at least {self._fewest} training images, and a batch size to match.")
         self.batch_size = options.images_per_batch * options.gradient_accumulation
         """Images per optimizer step."""
-        available = math.ceil((len(job.splits.train) - self._fewest + 1) / self.batch_size)
-        if (limit := job.run_config.steps_per_epoch or available) > available:
+        available = math.ceil((len(job.data.splits.train) - self._fewest + 1) / self.batch_size)
+        if (limit := job.terms.run_config.steps_per_epoch or available) > available:
             raise InputError(f"runconfig.steps_per_epoch is {limit}, but the training data makes only {available}.")
         super().__init__(limit)
         self.total_steps = math.ceil(epochs * self.steps_per_epoch)
         self.augmentation = Augmentation(flip=options.horizontal_flip)
-        self.seconds_kept_back = 2 * job.gate.judging_seconds
+        self.seconds_kept_back = 2 * job.control.judging_seconds
         """For judging the result within the job's time limit."""
         self.optimizer_name: str = options.optimizer or "adamw"
         self.uses_labels = True
@@ -113,7 +94,7 @@ class Runner(Loop):
         return self.step % self.steps_per_epoch == 0 or self.position >= 1 or self.should_stop
 
     def run(self) -> None:
-        time_limit = self.job.control.time_limit
+        enforces_limit = self.job.control.enforces_limit
         try:
             self._prepare()
             while not self._has_ended():
@@ -124,14 +105,14 @@ class Runner(Loop):
             for hook in self.hooks if self.is_main else ():
                 hook.on_end(self)
         finally:
-            self.job.control.time_limit = time_limit
+            self.job.control.enforces_limit = enforces_limit
             self.module.cpu().eval()
             for hook in self.hooks:
                 hook.close()
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Within it, the module is as it would ship: on the CPU, in eval mode, and averaged."""
+        """Within it, the module is as it would be exported: on the CPU, in eval mode, and averaged."""
         if self._is_paused:
             yield
             return
@@ -151,11 +132,17 @@ class Runner(Loop):
     def views(self, epoch: int, first_step: int = 0) -> Iterator[list[View]]:
         """An epoch's steps depend on nothing but the seed and the epoch, so a resumed run sees the same."""
         job, augmentation = self.job, self.augmentation
-        order = np.random.default_rng([job.options.job.seed, epoch]).permutation(len(job.splits.train)).tolist()
+        order = np.random.default_rng([job.options.job.seed, epoch]).permutation(len(job.data.splits.train)).tolist()
         round_ = epoch % augmentation.rounds if augmentation.rounds else epoch
         for step in range(first_step, self.steps_per_epoch):
             yield [
-                job.view(index, round_, augmentation.smallest_area, flip=augmentation.flip)
+                job.data.view(
+                    index,
+                    round_,
+                    augmentation.smallest_area,
+                    job.network.preprocessing.bit_depth,
+                    flip=augmentation.flip,
+                )
                 for index in order[step * self.batch_size : (step + 1) * self.batch_size]
             ]
 
@@ -163,14 +150,20 @@ class Runner(Loop):
         return Batch(self.job.network.render(views), views)
 
     def calibration(self, steps: int) -> Iterable[Tensor]:
-        return self.job.calibration(self.job.network, steps * self._options.images_per_batch, torch.from_numpy)
+        return self.job.data.calibration(
+            self.job.network.preprocessing, steps * self._options.images_per_batch, torch.from_numpy
+        )
 
     def require_teacher(self, epoch: float) -> None:
-        if not self.job.teacher.is_given and epoch < self.job.baseline_epoch:
+        if not self.job.teacher.is_given and epoch < self.job.terms.baseline_epoch:
             raise InputError("The recipe distils, and there is no trained original to learn from. Give --teacher.")
 
-    def teacher_loss(self, batch: Batch, outputs: Tensor, temperature: float) -> Tensor:
-        teacher = torch.from_numpy(self.job.teacher.answers(batch.views).outputs).to(outputs.device)
+    def teacher_answers(self, batch: Batch) -> Answers:
+        batch.answers = batch.answers or self.job.teacher.answers(batch.views)
+        return batch.answers
+
+    def teacher_loss(self, batch: Batch, outputs: Any, temperature: float) -> Tensor:
+        teacher = as_tensors(self.teacher_answers(batch).outputs, self.devices.device)
         return self.job.problem.distillation_loss(self.job.network, outputs, teacher, temperature)
 
     def restructured(self) -> None:
@@ -204,7 +197,7 @@ class Runner(Loop):
             self.memory["average"] = start_average(self.module)
         self._seconds_allowed = self.seconds_used + max(job.control.remaining - self.seconds_kept_back, 1e-3)
         if self.ends_in_order:
-            job.control.time_limit = math.inf
+            job.control.enforces_limit = False
         self._set_training(True)
 
     def _set_training(self, training: bool) -> None:
@@ -261,7 +254,7 @@ class Runner(Loop):
                 devices.scaler.scale(loss).backward()
             total += loss.detach()
         self.last_loss = devices.mean(total)
-        if not math.isfinite(self.last_loss) and self.job.run_config.check_loss_values:
+        if not math.isfinite(self.last_loss) and self.job.terms.run_config.check_loss_values:
             raise JobFailed(
                 f"The loss became {self.last_loss} at step {self.step + 1} of {self.name}. Lower the learning rate."
             )
@@ -277,9 +270,9 @@ class Runner(Loop):
         # With quantizers, half precision stays off even inside a caller's autocast: its rounding would swamp theirs.
         exact = hasattr(self.module, QUANTIZERS) or bool(network.simulation)
         with self.devices.autocast(bool(self._options.mixed_precision) and not exact):
-            outputs = replica(batch.images.to(self.devices.device)).float()
+            outputs = one_or_all([each.float() for each in all_of(replica(batch.images.to(self.devices.device)))])
         with self.devices.autocast(False):
-            loss = outputs.new_zeros(())
+            loss = torch.zeros((), device=self.devices.device)
             if self.uses_labels:
                 regions = [view.region(network.preprocessing) for view in batch.views]
                 targets = list(map(problem.target_in, (view.item.target for view in batch.views), regions))

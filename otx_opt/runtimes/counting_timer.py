@@ -5,8 +5,7 @@ from collections.abc import Sequence
 
 import openvino as ov
 
-from otx_opt.runtimes.ir import CORE
-from otx_opt.runtimes.openvino import Deployment
+from otx_opt.runtimes.base import Deployment
 from otx_opt.runtimes.timing import Images, KernelTimes, Timer, Timing
 
 _MULTIPLY_ADDS_PER_MS = {"f32": 3e7, "default": 4.5e7, "int8": 1e8}
@@ -28,8 +27,8 @@ class CountingTimer(Timer):
 
 
 def _layer_times(deployment: Deployment) -> KernelTimes:
-    model, times = deployment.model, []
-    for node in (CORE.read_model(model) if isinstance(model, bytes) else model).get_ordered_ops():
+    times = []
+    for node in deployment.runtime.as_ir(deployment.model).get_ordered_ops():
         if ("Convolution" in node.get_type_name() or node.get_type_name() == "MatMul") and node.output(
             0
         ).partial_shape.is_static:

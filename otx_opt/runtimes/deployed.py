@@ -8,21 +8,28 @@ import openvino as ov
 from otx_opt.data.images import Picture, open_picture, size_of
 from otx_opt.data.transform import to_input
 from otx_opt.entities.model import ModelEntity
-from otx_opt.runtimes.ir import ONNX_FILE, Description, entity_model
-from otx_opt.runtimes.openvino import Deployment, Runnable
+from otx_opt.runtimes.base import Runtime
+from otx_opt.runtimes.choice import runtime_of
+from otx_opt.runtimes.ir import Description, entity_model
+from otx_opt.runtimes.openvino import OPENVINO
 from otx_opt.task.problem import Outputs, Problem
 
 
 class DeployedModel:
-    def __init__(self, graph: ov.Model, problem: type[Problem], runnable: Runnable | None = None) -> None:
-        """`runnable` runs in the graph's place, for a model that was judged in another runtime."""
+    def __init__(self, graph: ov.Model, problem: type[Problem], runtime: Runtime = OPENVINO, model: Any = None) -> None:
+        """The graph gives the description. Another runtime runs its own `model`."""
         self.description, self._problem = Description.read(graph), problem
-        self._model = Deployment(graph if runnable is None else runnable, self.description.inference_precision).load()
+        self._model = runtime.load(graph if runtime.runs_ir else model, self.description.inference_precision)
 
     @classmethod
     def of(cls, entity: ModelEntity, problem: type[Problem], folder: str = "") -> Self:
-        onnx = entity.get_data(folder + ONNX_FILE) if folder + ONNX_FILE in entity.data_keys else None
-        return cls(entity_model(entity, folder), problem, onnx)
+        runtime = runtime_of(entity)
+        return cls(
+            entity_model(entity, folder),
+            problem,
+            runtime,
+            None if runtime.runs_ir else runtime.stored_in(entity, folder),
+        )
 
     def open(self, media: Any) -> Picture:
         return open_picture(media, bit_depth=self.description.preprocessing.bit_depth)

@@ -5,18 +5,19 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import openvino as ov
+import openvino.opset13 as ops
 
 from otx_opt.entities.labels import LabelEntity, LabelSchemaEntity
 from otx_opt.entities.model import ModelEntity
 from otx_opt.entities.preprocessing import Preprocessing
 from otx_opt.entities.report import InferencePrecision
 from otx_opt.errors import InputError, first_line
+from otx_opt.task.raw_outputs import one_or_all
 
 IR_FILES = ("openvino.xml", "openvino.bin")
-ONNX_FILE = "model.onnx"
 CORE = ov.Core()
 _OWN_KEY = ["otx_opt", "description"]
 _ONNX_KEY = ["framework", "otx_opt"]  # where OpenVINO puts an ONNX file's metadata
@@ -100,15 +101,18 @@ def model_api_labels(names: Sequence[str]) -> dict[str, str]:
     }
 
 
-def finished(graph: ov.Model, finish: Callable[[ov.Output], list[ov.Output]], names: Sequence[str]) -> ov.Model:
+def finished(graph: ov.Model, finish: Callable[[Any], list[ov.Output]], names: Sequence[str]) -> ov.Model:
     """A copy of a graph of raw outputs, with the task's last steps appended."""
     graph = graph.clone()
-    raw = graph.output(0).node.input_value(0)
-    # An IR that we wrote may come back as an input, with the mark of its own raw outputs further in.
+    raw = [output.node.input_value(0) for output in graph.outputs]
+    # An IR that we wrote may come back as an input, with the marks of its own raw outputs further in.
     for output in _marked_raw(graph):
         output.tensor.set_names(set())
-    outputs = finish(raw)
-    raw.tensor.set_names({_RAW})
+    outputs = finish(one_or_all(raw))
+    if len(raw) > 1:  # each needs a mark, which it would lose to the name of an output
+        outputs = [ops.convert(each, each.element_type).output(0) if each in raw else each for each in outputs]
+    for place, output in enumerate(raw):
+        output.tensor.set_names({f"{_RAW}{place or ''}"})
     for output, name in zip(outputs, names, strict=True):
         output.tensor.set_names({name})
     graph.get_parameters()[0].set_layout(ov.Layout("NCHW"))
@@ -119,13 +123,20 @@ def finished(graph: ov.Model, finish: Callable[[ov.Output], list[ov.Output]], na
 
 
 def unfinished(graph: ov.Model) -> ov.Model:
-    """The part of a shipped graph that gives the raw outputs."""
+    """The part of a finished graph that gives the raw outputs."""
     raw = _marked_raw(graph)
     return ov.Model(raw, graph.get_parameters(), graph.friendly_name).clone() if raw else graph
 
 
 def _marked_raw(graph: ov.Model) -> list[ov.Output]:
-    return [output for node in graph.get_ops() for output in node.outputs() if _RAW in output.names]
+    marks = {
+        name: each
+        for node in graph.get_ops()
+        for each in node.outputs()
+        for name in each.names
+        if name.startswith(_RAW)
+    }
+    return [marks[name] for name in sorted(marks, key=lambda name: int(name.removeprefix(_RAW) or 0))]
 
 
 def read_model(path: str | Path) -> ov.Model:
@@ -138,11 +149,6 @@ def read_model(path: str | Path) -> ov.Model:
         return CORE.read_model(path)
     except RuntimeError as error:
         raise InputError(f"{path} is not a valid ONNX or OpenVINO IR file: {first_line(error)}") from error
-
-
-def model_files(runtime: str) -> tuple[str, ...]:
-    """What a job keeps of each model."""
-    return IR_FILES if runtime == "openvino" else (*IR_FILES, ONNX_FILE)
 
 
 def entity_model(entity: ModelEntity, folder: str = "") -> ov.Model:

@@ -1,21 +1,21 @@
-"""Running a model on this CPU: in OpenVINO or, if it comes as the bytes of an ONNX file, in ONNX Runtime."""
+"""Running a model in OpenVINO, on this CPU."""
 
-import os
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, TypeAlias
+from pathlib import Path
 
 import numpy as np
 import openvino as ov
 
+from otx_opt.entities.model import ModelEntity
 from otx_opt.entities.report import InferencePrecision, Layer
-from otx_opt.errors import require_extra
-from otx_opt.runtimes.ir import CORE
+from otx_opt.runtimes.base import Runtime, Session
+from otx_opt.runtimes.ir import CORE, IR_FILES, entity_model, read_model
 
 _WEIGHTED_KERNELS = ("Convolution", "Deconvolution", "FullyConnected", "MatMul")
 _PRECISION_NAMES = {"u8": "INT8", "i8": "INT8", "bf16": "BF16", "f16": "FP16"}
 
 
-class CompiledModel:
+class CompiledModel(Session):
     def __init__(
         self,
         model: ov.Model,
@@ -38,6 +38,19 @@ class CompiledModel:
     def run(self, batches: Iterable[np.ndarray]) -> np.ndarray:
         return np.concatenate([self(batch) for batch in batches])
 
+    def timed_call(self, image: np.ndarray) -> Callable[[], object]:
+        tensor = ov.Tensor(image)
+
+        def call() -> None:
+            self.request.set_input_tensor(tensor)
+            self.request.infer(share_outputs=True)
+
+        return call
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        return tuple(self.compiled.input(0).shape)
+
     def kernel_times(self) -> list[tuple[list[str], float]]:
         """After profiled runs: the nodes that each kernel fuses, and its mean time in milliseconds."""
         kernels = []
@@ -48,7 +61,6 @@ class CompiledModel:
         return kernels
 
     def layers(self) -> list[Layer]:
-        """The weighted layers, with the precision of the kernels that really run them."""
         layers = []
         for node in self.compiled.get_runtime_model().get_ordered_ops():
             info = node.get_rt_info()
@@ -59,42 +71,32 @@ class CompiledModel:
         return layers
 
 
-class OnnxModel:
-    def __init__(self, model: bytes) -> None:
-        require_extra("onnx", "onnxruntime")
-        import onnxruntime
+class OpenVino(Runtime):
+    name, files, runs_ir = "openvino", IR_FILES, True
 
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = cpu_threads(), 3
-        # Threads that spin after a call would take time from the model that is timed next.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
-        self.session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    def read(self, folder: Path) -> ov.Model:
+        return read_model(folder / IR_FILES[0])
 
-    def outputs(self, batch: np.ndarray) -> tuple[np.ndarray, ...]:
-        return tuple(self.session.run(None, {self.session.get_inputs()[0].name: batch}))
+    def stored_in(self, entity: ModelEntity, folder: str = "") -> ov.Model:
+        return entity_model(entity, folder)
 
+    def as_ir(self, model: ov.Model) -> ov.Model:
+        return model
 
-Runnable: TypeAlias = ov.Model | bytes
-Run = Callable[[np.ndarray], Sequence[np.ndarray]]
+    def save_beside_ir(self, model: ov.Model, folder: Path) -> None:
+        """The IR is all that it needs."""
 
+    def load(self, model: ov.Model, precision: InferencePrecision = "f32", objective: str = "latency") -> Session:
+        return CompiledModel(model, precision, objective)
 
-class Deployment(NamedTuple):
-    """A model, and how its runtime is set up."""
+    def is_quantized(self, model: ov.Model, layers: Sequence[Layer]) -> bool:
+        return any(each.precision == "INT8" for each in layers)
 
-    model: Runnable
-    precision: InferencePrecision = "f32"
-
-    def load(self) -> CompiledModel | OnnxModel:
-        return OnnxModel(self.model) if isinstance(self.model, bytes) else CompiledModel(self.model, self.precision)
+    def precisions(self) -> list[InferencePrecision]:
+        return ["f32"] if default_float_type() == "FP32" else ["f32", "default"]
 
 
-def precisions_for(model: Runnable) -> list[InferencePrecision]:
-    """The ways that a user may run the model on this CPU: pinned to FP32 and, if that is another, by default."""
-    return ["f32"] if isinstance(model, bytes) or default_float_type() == "FP32" else ["f32", "default"]
-
-
-def runs_of(model: Runnable) -> dict[InferencePrecision, Run]:
-    return {precision: Deployment(model, precision).load().outputs for precision in precisions_for(model)}
+OPENVINO = OpenVino()
 
 
 def default_float_type() -> str:
@@ -110,7 +112,3 @@ def layer_name(node_names: list[str]) -> str:
     """The PyTorch module behind some fused nodes, where the converter recorded one."""
     named = [name for name in node_names if name.startswith("__module.")]
     return named[0].removeprefix("__module.").split("/")[0] if named else node_names[0]
-
-
-def cpu_threads() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 import openvino as ov
 
-from otx_opt.runtimes.openvino import CompiledModel, Deployment, OnnxModel
+from otx_opt.runtimes.base import Deployment, Session
+from otx_opt.runtimes.openvino import CompiledModel
 
 _TURN_SECONDS = 0.02
 _FEWEST_ROUNDS = 9
@@ -64,7 +65,7 @@ class Timer:
 
     def profile(self, models: Sequence[Deployment], seconds: float) -> list[KernelTimes]:
         """Each OpenVINO model's `kernel_times`."""
-        compiled = [CompiledModel(*model, profiling=True) for model in models]
+        compiled = [CompiledModel(each.model, each.precision, profiling=True) for each in models]
         _rounds([_latency_turn(model, _noise(model)) for model in compiled], seconds, fewest=3)
         return [model.kernel_times() for model in compiled]
 
@@ -88,32 +89,23 @@ def _rounds(turns: Sequence[Callable[[], float]], seconds: float, fewest: int) -
 
 
 def _turn(deployment: Deployment, objective: str, images: Images | None) -> Callable[[], float]:
-    if isinstance(deployment.model, bytes):
-        session = OnnxModel(deployment.model)
-        return _repeated(session.outputs, images or _noise(session))
-    model = CompiledModel(*deployment, objective)
-    return (_throughput_turn if objective == "throughput" else _latency_turn)(model, images or _noise(model))
+    """A turn runs one model for a moment, and returns its time for one image."""
+    session = deployment.load(objective)
+    if objective == "throughput" and isinstance(session, CompiledModel):
+        return _throughput_turn(session, images or _noise(session))
+    return _latency_turn(session, images or _noise(session))
 
 
-def _noise(model: CompiledModel | OnnxModel) -> Images:
-    shape = model.session.get_inputs()[0].shape if isinstance(model, OnnxModel) else model.compiled.input(0).shape
-    return [np.random.default_rng(0).standard_normal(tuple(shape), np.float32)]
+def _noise(session: Session) -> Images:
+    return [np.random.default_rng(0).standard_normal(session.input_shape, np.float32)]
 
 
-def _latency_turn(model: CompiledModel, images: Images) -> Callable[[], float]:
-    def infer(image: ov.Tensor) -> None:
-        model.request.set_input_tensor(image)
-        model.request.infer(share_outputs=True)
-
-    return _repeated(infer, [ov.Tensor(image) for image in images])
-
-
-def _repeated(call: Callable[[np.ndarray], object], images: Images) -> Callable[[], float]:
-    stream = itertools.cycle(images)
+def _latency_turn(session: Session, images: Images) -> Callable[[], float]:
+    calls = itertools.cycle([session.timed_call(image) for image in images])
 
     def one_call() -> float:
-        image, start = next(stream), time.perf_counter()
-        call(image)
+        call, start = next(calls), time.perf_counter()
+        call()
         return time.perf_counter() - start
 
     def turn() -> float:

@@ -7,20 +7,16 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from otx_opt.entities.report import Candidate
 from otx_opt.errors import InputError
-from otx_opt.gate.gate import Proposal
+from otx_opt.gate.gate import Origin, Proposal
 from otx_opt.job.job import Job
 from otx_opt.modifiers.pruning.groups import ChannelGroup, remove_channels
 from otx_opt.modifiers.pruning.planning import Plan
-from otx_opt.modifiers.pruning.shrinking import Shrinker
-from otx_opt.modifiers.quantization.precedent import Precedent
+from otx_opt.modifiers.pruning.students import Students
 from otx_opt.modifiers.quantization.scopes import operations_outside
-from otx_opt.network.network import Network
-from otx_opt.runner.checkpoints import Checkpoints
-from otx_opt.runner.hooks import record_epoch
-from otx_opt.runner.runner import Hook, Runner
-from otx_opt.search.budgeted import CALIBRATION_IMAGES, student_runner
+from otx_opt.runner.hook import Hook
+from otx_opt.runner.runner import Runner
+from otx_opt.runner.validation import record_epoch
 
 if TYPE_CHECKING:
     from otx_opt.search.options import FilterPruning
@@ -30,7 +26,6 @@ _SHARES = [step / 200 for step in range(200)]
 
 
 def prune_to_rate(job: Job, options: FilterPruning) -> None:
-    job.control.step("Finding what can be pruned")
     trials, steps = _Trials(job, options), options.adaptive
     rate, rate_factor = options.rate, 1.0
     passed = trials.run(rate, steps.initial_epochs if steps else options.epochs, rate_factor)
@@ -47,7 +42,8 @@ def prune_to_rate(job: Job, options: FilterPruning) -> None:
 
 class _Trials(Hook):
     def __init__(self, job: Job, options: FilterPruning) -> None:
-        self._job, self._options, self._shrinker = job, options, Shrinker(job, options)
+        self._job, self._options, self._students = job, options, Students(job, options)
+        self._shrinker = self._students.shrinker
         self._first_layer = job.network.calls()[0].name
         outside = operations_outside(options, job.network.torch_module, job.network.example_input())
         self._outside = {each.path for each in outside}
@@ -55,52 +51,38 @@ class _Trials(Hook):
         if not self._shrinker.groups:
             raise InputError("filter_pruning finds no filters that it may take from this model.")
         self._shrinker.rank([])
-        self._int8 = Precedent.of(job)
-        self._plain = self._int8.candidate if options.quantize else None
         self.epochs_left = options.epochs
 
     def run(self, rate: float, epochs: int, rate_factor: float) -> bool | None:
         """Whether the budget holds at that rate. None if the model cannot be pruned so far."""
-        job, shrinker = self._job, self._shrinker
-        origin = [job.stage, self._options.model_dump_json()]
-        self._name = job.workspace.unique_name(f"pruned{100 * rate:g}pct".replace(".", "_"), origin)
+        job, shrinker, plain = self._job, self._shrinker, self._students.unpruned
         if (widths := self._widths_for(rate)) is None:
             job.control.note(f"This model cannot lose {rate:.0%} of its {self._options.rate_of}.")
             return None
         shrinker.plans.append(Plan(widths))
         level = len(shrinker.plans) - 1
         technique = f"{rate:.1%} of {self._options.rate_of}: {shrinker.describe(level)}"
+        name, options = f"pruned{100 * rate:g}pct".replace(".", "_"), self._options.model_dump_json()
 
         def cut() -> Proposal:
-            network = shrinker.shrink(self._name, job.network.working_size, level)
-            return self._proposal(network, technique, self._plain.name if self._plain else None)
+            network = shrinker.shrink(f"{job.stage}-{name}", job.network.working_size, level)
+            return self._students.proposal(network, technique)
 
-        candidate = job.gate.judge(self._name, cut)
-        if not candidate.within_budget and job.may_train and (epochs := min(epochs, self.epochs_left)):
-            schedule = self._options.learning_rate
-            schedule = schedule.model_copy(update={"peak": schedule.peak * rate_factor})
-            hooks = [*self._options.distil.hooks(), *schedule.hooks(), self, Checkpoints()]
-            network = job.with_weights_of(
-                candidate, shrinker.resized(f"{self._name}-trained", job.network.working_size)
-            )
-            runner = student_runner(job, network, hooks, epochs)
+        self._student = student = job.gate.judge(Origin(name, plain.name if plain else None, options=options), cut)
+        if not student.within_budget and job.terms.may_train and (epochs := min(epochs, self.epochs_left)):
+            runner = self._students.runner(student, f"{student.name}-trained", epochs, rate_factor, [self])
             runner.run()
             self.epochs_left -= runner.epoch
-        return any(each.within_budget for each in job.gate.standings if self._name in (each.name, each.parent))
+        return any(each.within_budget for each in job.gate.standings if student.name in (each.name, each.parent))
 
     def on_epoch_end(self, runner: Runner) -> None:
-        name, technique = f"{self._name}-epoch{runner.epoch}", f"distilled for {runner.now:.1f} epochs"
-        candidate: Candidate = self._job.gate.judge(
-            name, lambda: self._proposal(runner.job.network.revised(name), technique, self._name, same_structure=True)
+        name, technique = f"{self._student.name}-epoch{runner.epoch}", f"distilled for {runner.now:.1f} epochs"
+        origin = Origin(name, self._student.name, same_structure=True)
+        candidate = self._job.gate.judge(
+            origin, lambda: self._students.proposal(runner.job.network.revised(name), technique)
         )
         record_epoch(runner, -candidate.distance)
         runner.should_stop |= candidate.within_budget
-
-    def _proposal(self, network: Network, technique: str, parent: str | None, same_structure: bool = False) -> Proposal:
-        graph = (
-            self._int8.quantize(self._job, network, CALIBRATION_IMAGES) if self._options.quantize else network.export()
-        )
-        return Proposal(graph, network, technique, parent, same_structure=same_structure)
 
     def _may_prune(self, group: ChannelGroup) -> bool:
         options = self._options

@@ -61,7 +61,7 @@ class FilterPruning(Pruning, Scope):
     def check(self, job: Job) -> None:
         from otx_opt.modifiers.quantization.scopes import operations_outside
 
-        if job.network.module is not None:
+        if job.network.is_editable:
             operations_outside(self, job.network.module, job.network.example_input())
 
     def apply(self, job: Job) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from statistics import NormalDist, fmean
 
-from otx_opt.entities.report import Candidate
+from otx_opt.entities.report import Candidate, SearchStep
 from otx_opt.gate.estimate import Z_95
 from otx_opt.gate.standings import Standings
 from otx_opt.modifiers.pruning.planning import Plan
@@ -15,32 +15,20 @@ _FIRST_SPEEDUP = 1.4
 _LEAST_GAIN = 1.04
 _MOST_GAIN = 2.5
 _MARGIN = 0.95
-_LEAST_PROMISE = 0.004
-# By what factor distillation shortens a distance, until that is measured. Least squares leaves it little to do,
+_LEAST_EXPECTED_GAIN = 0.004
+# The factor by which distillation shortens a distance, until that is measured. Least squares leaves it little to do,
 # except after a change of input size.
-_REACH, _REACH_WHEN_RESIZED = 1.1, 1.3
+_SHRINKAGE, _SHRINKAGE_WHEN_RESIZED = 1.1, 1.3
 # That factor varies widely with the model and the CPU's speed. These powers of it count as equally likely.
-_REACH_POWERS = (0.5, 1, 1.75)
+_SHRINKAGE_POWERS = (0.5, 1, 1.75)
 _LEAST_DISTILLATION_COST, _MOST_DISTILLATION_COST = 3, 8  # in cuts
 _MOST_ROUNDS = 3
 # Distillation trains on close crops, so it suits a zoomed input better than the first comparison shows.
 _ZOOM_ALLOWANCE = 1.03
-# Candidates are scored on the same images and share most of their luck. This much of the spread is their own.
-_OWN_LUCK = 0.55
+# Candidates are scored on the same images, so their sampling errors are correlated. This share is independent.
+_INDEPENDENT_NOISE = 0.55
 # A cut this close in speed to one that labels vetoed makes many of the same mistakes, and has half the chance.
 _SIBLING_GAP = 1.1
-
-
-@dataclass(frozen=True)
-class Attempt:
-    """How the search made a candidate. It is kept in the candidate's details."""
-
-    level: int = 0
-    zoomed: bool = False
-    rounds: int = 0
-    """Of distillation."""
-    seconds: float = 0
-    """To make it, without any distillation."""
 
 
 @dataclass(frozen=True)
@@ -50,12 +38,12 @@ class Step:
     name: str
     parent: str | None
     size: tuple[int, int]
-    attempt: Attempt
+    how: SearchStep
 
     @property
     def same_structure(self) -> bool:
         """As its parent: it was only distilled, or only cropped closer."""
-        return self.attempt.rounds > 0 or (self.attempt.zoomed and not self.attempt.level)
+        return self.how.rounds > 0 or (self.how.zoomed and not self.how.level)
 
 
 class Strategy:
@@ -73,8 +61,8 @@ class Strategy:
     def size_steps(self, sizes: Sequence[tuple[int, int]], *, may_zoom: bool) -> Iterator[Step]:
         """Ever smaller inputs, each also with a closer crop if the model crops its images anyway."""
         for size in sizes:
-            steps = [Step(name := f"size{size[0]}", self._start_name, size, Attempt())]
-            steps += [Step(f"{name}-zoomed", name, size, Attempt(zoomed=True))] * may_zoom
+            steps = [Step(name := f"size{size[0]}", self._start_name, size, SearchStep())]
+            steps += [Step(f"{name}-zoomed", name, size, SearchStep(zoomed=True))] * may_zoom
             yield from steps
             closest = min((self._standings[step.name] for step in steps), key=lambda each: each.distance)
             if not self._wants_smaller_input(closest):
@@ -88,25 +76,30 @@ class Strategy:
 
     def cuts_in(self, seconds: float, judging_seconds: float) -> float:
         """How many more pruned candidates that time would make, going by the last."""
-        making = [how.seconds for _, how in self.attempts() if not how.rounds]
+        making = [each.making_seconds for each, how in self.attempts() if not how.rounds]
         return seconds / max(sum(making[-1:]) + judging_seconds, 1e-3)
 
     def _cut(self, point: Point) -> Step:
         if not (resized := self.unpruned_at(point.size)):
-            return Step(f"pruned{point.level}", self._start_name, point.size, Attempt(point.level))
+            return Step(f"pruned{point.level}", self._start_name, point.size, SearchStep(level=point.level))
         parent, how = resized
-        return Step(f"{parent.name}-pruned{point.level}", parent.name, point.size, Attempt(point.level, how.zoomed))
+        return Step(
+            f"{parent.name}-pruned{point.level}",
+            parent.name,
+            point.size,
+            SearchStep(level=point.level, zoomed=how.zoomed),
+        )
 
     @staticmethod
     def _distillation(student: Candidate) -> Step:
-        how = Attempt(**student.details["search"])
+        how = student.details.search or SearchStep()
         name = f"{student.name.partition('-distilled')[0]}-distilled{how.rounds + 1 if how.rounds else ''}"
-        return Step(name, student.name, student.working_size, replace(how, rounds=how.rounds + 1))
+        return Step(name, student.name, student.working_size, how.model_copy(update={"rounds": how.rounds + 1}))
 
-    def attempts(self) -> list[tuple[Candidate, Attempt]]:
-        return [(each, Attempt(**each.details["search"])) for each in self._standings if each.is_from_search]
+    def attempts(self) -> list[tuple[Candidate, SearchStep]]:
+        return [(each, each.details.search) for each in self._standings if each.details.search]
 
-    def unpruned_at(self, size: tuple[int, int]) -> tuple[Candidate, Attempt] | None:
+    def unpruned_at(self, size: tuple[int, int]) -> tuple[Candidate, SearchStep] | None:
         """The better framing of a smaller input."""
         found = [
             (each, how) for each, how in self.attempts() if each.working_size == size and not how.level + how.rounds
@@ -122,7 +115,7 @@ class Strategy:
         """A setting to cut to, or a candidate to distil. `cuts_left` is the time that is left, counted in cuts."""
         measured = self._measured()
         if len(plans) > 1 and not any(point.level for point in measured):
-            # The first cut gives the forecast its scale. It goes where there is both speed and room.
+            # The first cut gives the forecast its scale. It goes to the fastest size that has budget to spare.
             roomy = [point for point in measured if self._fits(1.5 * point.distance)] or measured[:1]
             level = min(range(1, len(plans)), key=lambda level: abs(plans[level].speedup - _FIRST_SPEEDUP))
             return replace(max(roomy, key=lambda point: point.speedup), level=level)
@@ -139,22 +132,29 @@ class Strategy:
         moves: list[tuple[float, float, Point | Candidate]] = []
         for point in points:
             chance = 0.5 ** self._vetoed_siblings(point)
-            moves.append((chance * self._promise(point.speedup, point.distance), 1, point))
+            moves.append((chance * self._expected_gain(point.speedup, point.distance), 1, point))
             if may_distil and cuts_left > 4:
-                reach = self._reach(point.size)
-                promise = fmean(self._promise(point.speedup, point.distance / reach**power) for power in _REACH_POWERS)
-                moves.append((chance * promise, 1 + cost, point))
-        for student, reach in students:
-            promise = fmean(self._distilled_promise(student, reach**power) for power in _REACH_POWERS)
-            moves.append((promise, cost, student))
-        # Cost only sets the order. Time that is left has no other use, so a dear move is no reason to stop.
-        worthwhile = [(promise / cuts, move) for promise, cuts, move in moves if promise >= _LEAST_PROMISE]
+                shrinkage = self._shrinkage(point.size)
+                gain = fmean(
+                    self._expected_gain(point.speedup, point.distance / shrinkage**power) for power in _SHRINKAGE_POWERS
+                )
+                moves.append((chance * gain, 1 + cost, point))
+        for student, shrinkage in students:
+            gain = fmean(self._distilled_gain(student, shrinkage**power) for power in _SHRINKAGE_POWERS)
+            moves.append((gain, cost, student))
+        # Cost only sets the order. The time that is left has no other use, so a slow move is still taken.
+        worthwhile = [(gain / cuts, move) for gain, cuts, move in moves if gain >= _LEAST_EXPECTED_GAIN]
         return max(worthwhile, key=lambda pair: pair[0], default=(0, None))[1]
 
-    def _distilled_promise(self, student: Candidate, reach: float) -> float:
-        """Its distance is known rather than forecast. Its luck with the labels stays as far as its errors do."""
-        luck = (self._goal.binding_drop(student) - self._likely_drop(student.distance)) / reach**2
-        return self._promise(student.speedup, _MARGIN * student.distance / reach, luck, math.sqrt(1 - reach**-4))
+    def _distilled_gain(self, student: Candidate, shrinkage: float) -> float:
+        """A student's distance is measured, and so is how far its drop lies from the likely one.
+
+        That residual comes from the answers that it gets wrong, so distillation shrinks it along with the distance.
+        """
+        residual = (self._goal.binding_drop(student) - self._likely_drop(student.distance)) / shrinkage**2
+        return self._expected_gain(
+            student.speedup, _MARGIN * student.distance / shrinkage, residual, math.sqrt(1 - shrinkage**-4)
+        )
 
     def _toward_target(
         self, needed: float, points: list[Point], students: list[tuple[Candidate, float]]
@@ -165,7 +165,9 @@ class Strategy:
             return min(closer, key=lambda point: point.distance)
         if best:
             return next((each for each, _ in students if each is best), None)
-        if near := [each for each, reach in students if each.speedup >= needed and self._fits(each.distance / reach)]:
+        if near := [
+            each for each, shrinkage in students if each.speedup >= needed and self._fits(each.distance / shrinkage)
+        ]:
             return min(near, key=lambda each: each.distance)
         reached = _LEAST_GAIN * max(each.speedup for each in self._measured())
         return max((point for point in points if point.speedup > reached), key=lambda p: p.speedup, default=None)
@@ -179,27 +181,27 @@ class Strategy:
         )
 
     def _students(self) -> list[tuple[Candidate, float]]:
-        """Each with its reach. A further round gains about half as much as the first."""
+        """Each with the factor that distillation should gain. A further round gains about half as much as the first."""
         taught = {each.parent for each, how in self.attempts() if how.rounds}
         return [
-            (each, self._reach(each.working_size) ** (0.5 if how.rounds else 1))
+            (each, self._shrinkage(each.working_size) ** (0.5 if how.rounds else 1))
             for each, how in self.attempts()
             if each.name not in taught and how.rounds < _MOST_ROUNDS
         ]
 
-    def _promise(self, speedup: float, distance: float, luck: float = 0, newness: float = 1) -> float:
-        """The expected gain in speed over the best candidate, as a share of it. `newness` scales what is unknown."""
+    def _expected_gain(self, speedup: float, distance: float, residual: float = 0, newness: float = 1) -> float:
+        """The expected gain in speed over the best candidate, as a share of it. `newness` scales the noise."""
         best = self._standings.best()
         gain = speedup / (best.speedup if best else 1)
         if gain < _LEAST_GAIN or not self._fits(distance):
             return 0
         errors = sum(((each.drop_interval[1] - each.drop) / Z_95) ** 2 for each in self._standings)
         spread = math.sqrt(errors * distance / (sum(each.distance for each in self._standings) + 1e-9))
-        measured = NormalDist(self._likely_drop(distance) + luck, _OWN_LUCK * newness * spread + 1e-9)
+        measured = NormalDist(self._likely_drop(distance) + residual, _INDEPENDENT_NOISE * newness * spread + 1e-9)
         return (gain - 1) * measured.cdf(self._goal.budget)
 
     def _likely_drop(self, distance: float) -> float:
-        """On the validation images. If the original was lucky on those, every candidate measures above its due."""
+        """On the validation images. If close calls there fall the original's way, every candidate measures high."""
         doubt = self._goal.budget
         measured = doubt + sum(map(self._goal.binding_drop, self._standings))
         expected = doubt + sum(each.expected_drop for each in self._standings)
@@ -212,7 +214,7 @@ class Strategy:
             if not how.rounds and (how.level or (each, how) == self.unpruned_at(each.working_size))
         ]
 
-    def _reach(self, size: tuple[int, int]) -> float:
+    def _shrinkage(self, size: tuple[int, int]) -> float:
         resized = size != self._start.size
         gains = [
             self._standings[each.parent].distance / max(each.distance, 1e-9)
@@ -220,7 +222,7 @@ class Strategy:
             if how.rounds == 1 and each.parent and (each.working_size != self._start.size) == resized
         ]
         if not gains:
-            return _REACH_WHEN_RESIZED if resized else _REACH
+            return _SHRINKAGE_WHEN_RESIZED if resized else _SHRINKAGE
         return max(sum(gains) / len(gains), 1) ** 0.8  # the next has less time
 
     def _fits(self, distance: float) -> bool:

@@ -17,6 +17,7 @@ from otx_opt.entities.preprocessing import Resize
 from otx_opt.entities.schema import Options
 from otx_opt.errors import InputError, unknown_name
 from otx_opt.task.metric import Metric
+from otx_opt.task.raw_outputs import all_of
 
 if TYPE_CHECKING:
     import openvino as ov
@@ -29,13 +30,14 @@ if TYPE_CHECKING:
 
 Feature = Literal["training", "sparsification", "checkpoints", "logging"]
 Outputs = Sequence[np.ndarray]
-"""What the shipped IR gives for one image, in the order of `Problem.output_names`."""
+"""What the exported file gives for one image, in the order of `Problem.output_names`."""
 
 
 class Problem(ABC):
-    """A task's module gives one tensor, the *raw* outputs, which training and compression work on.
+    """A task's module gives the *raw* outputs, which training and compression work on: a tensor, or a tuple of them.
 
-    `finish` turns those into the outputs that ship, and only these are scored.
+    `finish` turns those into the exported file's outputs, and only these are scored. Methods that take raw outputs
+    get them as the module gives them.
     """
 
     name: ClassVar[str]
@@ -109,22 +111,23 @@ class Problem(ABC):
         """Also the place to refuse a model whose outputs do not fit the task."""
         return network.output_shape()[1]
 
-    def finish(self, network: Network, raw: ov.Output) -> list[ov.Output]:
+    def finish(self, network: Network, raw: Any) -> list[ov.Output]:
         """Appends the steps after the raw outputs. That happens after quantization, so they stay in float."""
-        return [raw]
+        return list(all_of(raw))
 
-    def finish_tensors(self, network: Network, raw: Tensor) -> tuple[Tensor, ...]:
+    def finish_tensors(self, network: Network, raw: Any) -> tuple[Tensor, ...]:
         """`finish` in PyTorch, for the formats that are exported from there."""
-        return (raw,)
+        return all_of(raw)
 
     # Training
 
     @abstractmethod
-    def loss(self, network: Network, outputs: Tensor, targets: Sequence[Any]) -> Tensor: ...
+    def loss(self, network: Network, outputs: Any, targets: Sequence[Any]) -> Tensor: ...
 
-    def distillation_loss(self, network: Network, outputs: Tensor, teacher: Tensor, temperature: float) -> Tensor:
+    def distillation_loss(self, network: Network, outputs: Any, teacher: Any, temperature: float) -> Tensor:
         """Between raw outputs. The teacher's may come from a larger input."""
-        return (outputs - teacher).square().mean()
+        first, *others = ((a - b).square().mean() for a, b in zip(all_of(outputs), all_of(teacher), strict=True))
+        return sum(others, first)
 
     # Scoring and showing. These must work without torch.
 

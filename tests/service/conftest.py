@@ -7,8 +7,8 @@ import torch
 
 import otx_opt
 from otx_opt_api.intake.catalog import Catalog
-from tests import tiny
-from tests.service.harness import MODEL, Server
+from tests.support import tiny
+from tests.support.service import MODEL, Server
 
 
 @pytest.fixture(scope="session")

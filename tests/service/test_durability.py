@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.service.harness import Server, processes_of, until
+from tests.support.service import Server, processes_of, until
 
 STEPS = [
     *(

@@ -11,10 +11,9 @@ import psutil
 import pytest
 
 import otx_opt
-from tests import tiny
-from tests.service.harness import MODEL, OPTIONS, TOKEN, files_of, zipped
-from tests.test_passes import EVERYTHING
-from tests.test_recipes import TAGGED
+from tests.support import tiny
+from tests.support.recipes import EVERYTHING, TAGGED
+from tests.support.service import MODEL, OPTIONS, TOKEN, files_of, zipped
 
 
 @pytest.fixture(scope="module")

@@ -11,8 +11,8 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 import otx_opt
-from tests import tiny
-from tests.service.harness import MODEL, TOKEN
+from tests.support import tiny
+from tests.support.service import MODEL, TOKEN
 
 CHROMIUM = shutil.which("chromium")
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs chromium")

@@ -10,8 +10,8 @@ import httpx
 import pytest
 
 from otx_opt_api.client import ServiceError
-from tests import tiny
-from tests.service.harness import MODEL, TOKEN, Server
+from tests.support import tiny
+from tests.support.service import MODEL, TOKEN, Server
 
 
 @pytest.fixture(scope="module")

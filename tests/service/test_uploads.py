@@ -11,8 +11,8 @@ import pytest
 import torch
 from PIL import Image
 
-from tests import tiny
-from tests.service.harness import Server, files_of, zipped
+from tests.support import tiny
+from tests.support.service import Server, files_of, zipped
 
 LIMITS = {"upload_bytes": 3_000_000, "unpacked_bytes": 5_000_000, "archive_files": 400, "image_pixels": 1_000_000}
 

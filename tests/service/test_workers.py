@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.service.harness import Postgres, Server, Worker, processes_of, until
+from tests.support.service import Postgres, Server, Worker, processes_of, until
 
 pytestmark = pytest.mark.skipif(not Postgres().program, reason="needs PostgreSQL")
 

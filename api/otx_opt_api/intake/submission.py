@@ -14,7 +14,7 @@ from otx_opt.errors import InputError
 from otx_opt.modifiers.base import Pass
 from otx_opt.modifiers.passes.files import stays_inside
 from otx_opt.plugins import TASKS
-from otx_opt.recipe.presets import resolve_recipe, with_recipe
+from otx_opt.recipe.choosing import resolve_recipe, with_recipe
 from otx_opt.recipe.recipe import Recipe
 from otx_opt_api.engine.order import Order
 from otx_opt_api.intake.confinement import EXPORTED_SUFFIXES

@@ -44,7 +44,7 @@ def input_file(job: Job, path: str) -> Path:
     """What an earlier pass wrote comes first."""
     if stays_inside(path) and (own := job.outputs / "passes" / path).exists():
         return own
-    if job.confined:
+    if job.terms.confined:
         raise InputError(f"No earlier pass of this job wrote {path}, and the service reads no other files.")
     return Path(path)
 

@@ -1,24 +1,28 @@
 """A model as the nodes that passes select, and changing it."""
 
+from __future__ import annotations
+
 import hashlib
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, fx, nn
 
 from otx_opt.errors import InputError, some_of
 from otx_opt.job.job import Job
-from otx_opt.modifiers.base import Pass
 from otx_opt.network.edits import FusedNorm, is_inside
 from otx_opt.network.network import Network
 from otx_opt.network.quantizers import QUANTIZERS
 from otx_opt.network.resizing import inner_input
 from otx_opt.network.simulation import apply_simulation, clear_simulation, graph_of
 from otx_opt.network.tracing import is_whole
+
+if TYPE_CHECKING:
+    from otx_opt.modifiers.base import Pass
 
 _LAYER_OPERATIONS: dict[type, str] = {
     nn.Linear: "linear",

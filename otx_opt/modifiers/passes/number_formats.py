@@ -109,7 +109,7 @@ class Binary(NumberFormat):
     width: Literal[1] = 1
     frac_width: Literal[0] = 0
     stochastic: bool = False
-    """While training. A model that ships gives the same answer each time."""
+    """While training. An exported model gives the same answer each time."""
     bipolar: bool = True
 
     def round(self, values: Tensor, *, training: bool = False) -> Tensor:

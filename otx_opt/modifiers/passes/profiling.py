@@ -133,7 +133,7 @@ class ProfileStatistics(Pass):
 
         from otx_opt.modifiers.passes.nodes import watch_nodes
 
-        network, count = job.network, min(self.num_samples, len(job.splits.train))
+        network, count = job.network, min(self.num_samples, len(job.data.splits.train))
         streams: dict[tuple[str, str, Kind], Stream] = {}
         shapes: dict[tuple[str, str], object] = {}
 
@@ -158,7 +158,7 @@ class ProfileStatistics(Pass):
             for name in node.parameters if self._is_among(node, self.target_weight_nodes) else ():
                 add(node, name, network.torch_module.get_parameter(f"{node.layer}.{name}"), None)
         if self.activation_statistics:
-            images = job.training_inputs(count, network.preprocessing, "Profiling statistics")
+            images = job.data.training_inputs(count, network.preprocessing, "Profiling statistics")
             watch_nodes(network, self, map(torch.from_numpy, images), watch)
         for (name, operand, kind), stream in streams.items():
             network.statistics.setdefault(name, {}).setdefault(operand, {})[kind] = stream.result()

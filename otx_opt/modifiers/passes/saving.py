@@ -64,7 +64,7 @@ class SaveMaseGraph(Pass):
     def apply(self, job: Job) -> None:
         from otx_opt.network.checkpoint import checkpoint_of, write_checkpoint
 
-        checkpoint = checkpoint_of(job.network, job.problem.name) | {"history": job.history_text}
+        checkpoint = checkpoint_of(job.network, job.problem.name) | {"history": job.terms.history_text}
         write_checkpoint(checkpoint, output_file(job, Path(self.save_dir, _STATE_FILE)))
         write_metadata(job, self, output_file(job, Path(self.save_dir, METADATA_FILE)))
         write_text(output_file(job, Path(self.save_dir, "graph.txt")), graph_text(job, self))

@@ -13,7 +13,8 @@ from otx_opt.modifiers.pruning.shrinking import steady_profile
 from otx_opt.modifiers.quantization.float_layers import Rewiring, layer_harms
 from otx_opt.modifiers.quantization.post_training import float_graph, quantize_graph
 from otx_opt.network.simulation import keep_rounded_weights
-from otx_opt.runtimes.openvino import Deployment, layer_name
+from otx_opt.runtimes.base import Deployment
+from otx_opt.runtimes.openvino import OPENVINO, layer_name
 
 logger = logging.getLogger("otx_opt")
 _CALIBRATION_IMAGES = 100
@@ -41,7 +42,7 @@ def report_sensitivity(job: Job, images: int, path: str) -> None:
     errors: dict[str, float] = defaultdict(float)
     for node, harm in layer_harms(job, Rewiring(quantized, graph), images).items():
         errors[layer_name([node])] += harm
-    times = steady_profile(Deployment(graph))
+    times = steady_profile(Deployment(OPENVINO, graph))
     error, time = sum(errors.values()) or 1, sum(times.values())
     rows = [
         (

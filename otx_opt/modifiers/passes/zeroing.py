@@ -60,7 +60,7 @@ def prune(job: Job, options: Prune) -> None:
 
 def _thresholds(job: Job, options: Prune, nodes: list[Node]) -> dict[str, float]:
     """Fixed here, so that an image's answer does not depend on the others in its batch."""
-    count, layers = min(options.num_samples, len(job.splits.train)), {node.layer for node in nodes}
+    count, layers = min(options.num_samples, len(job.data.splits.train)), {node.layer for node in nodes}
     share = min(_SAMPLED_VALUES / count / sum(math.prod(node.input_shapes[0]) for node in nodes), 1)
     samples, random = defaultdict(list), np.random.default_rng(job.options.job.seed)
 
@@ -69,7 +69,7 @@ def _thresholds(job: Job, options: Prune, nodes: list[Node]) -> dict[str, float]
             values = inputs[0].flatten().numpy()
             samples[str(node.layer)].append(np.abs(random.choice(values, math.ceil(share * len(values)))))
 
-    images = job.training_inputs(count, job.network.preprocessing, "Measuring activations")
+    images = job.data.training_inputs(count, job.network.preprocessing, "Measuring activations")
     watch_nodes(job.network, options, map(torch.from_numpy, images), watch)
     pooled = {layer: np.concatenate(parts) for layer, parts in samples.items()}
     if options.activation.scope == "global":

@@ -1,18 +1,12 @@
 """Physical filter pruning: what to cut, cutting it, and repairing the damage."""
 
-from __future__ import annotations
+from typing import ClassVar, Literal
 
-from typing import TYPE_CHECKING, ClassVar, Literal
+from pydantic import Field
 
-from pydantic import Field, NonNegativeInt, PositiveInt
-
-from otx_opt.entities.quantization import Scope
-from otx_opt.entities.schema import Options
 from otx_opt.modifiers.base import Modifier
-from otx_opt.modifiers.training import Distil, LearningRate
-
-if TYPE_CHECKING:
-    from otx_opt.job.job import Job
+from otx_opt.modifiers.distillation import Distil
+from otx_opt.modifiers.learning_rate import LearningRate
 
 Importance = Literal["activations", "l1", "l2", "geometric_median"]
 

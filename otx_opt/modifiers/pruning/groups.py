@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 import torch_pruning
 from torch import Tensor, nn
@@ -192,7 +193,7 @@ def _cut_equals_mask(network: Network, groups: Sequence[ChannelGroup]) -> bool:
             for reader in group.readers:
                 weight = masked.torch_module.get_parameter(f"{reader.layer}.weight")
                 weight.data[:, reader.channels[removed[group.name]].flatten()] = 0
-        outputs, expected = cut.run(images), masked.run(images)
+        outputs, expected = (np.concatenate([each.ravel() for each in one.outputs(images)]) for one in (cut, masked))
     except Exception:  # whatever the user's forward() raises
         return False
     return outputs.shape == expected.shape and abs(outputs - expected).max() <= 1e-3 * abs(expected).max()

@@ -123,7 +123,7 @@ def make_plans(
 
     plans, total_harm, left = [Plan()], 0.0, 1.0
     while True:
-        # Every narrower width is a move, since a stretch of cheap channels may lie behind a dear one.
+        # Every narrower width is a move, since harmless channels may come after a harmful one.
         moves = [
             (column, width)
             for column in range(len(names))

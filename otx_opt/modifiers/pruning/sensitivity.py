@@ -1,12 +1,14 @@
 """Shows what each layer is given and gives, and how much the model's outputs depend on both."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-Loss = Callable[[Tensor, Tensor], Tensor]
+from otx_opt.task.raw_outputs import all_of, one_or_all
+
+Loss = Callable[[Any, Any], Tensor]
 
 
 class Seen(NamedTuple):
@@ -40,13 +42,18 @@ def observe(
     try:
         for images in batches:
             with torch.enable_grad():
-                final = module.eval()(images.requires_grad_())
+                final = all_of(module.eval()(images.requires_grad_()))
                 # A random change of the outputs, weighted by how much the task minds it.
-                nudged = final.detach() + 0.1 * final.detach().std() * torch.randn(final.shape, generator=random)
-                (direction,) = torch.autograd.grad(loss(final, nudged), final)
-                size = direction.flatten(1).norm(dim=1).view(-1, *[1] * (direction.ndim - 1))
+                nudged = [
+                    (each + 0.1 * each.std() * torch.randn(each.shape, generator=random)).detach() for each in final
+                ]
+                directions = torch.autograd.grad(
+                    loss(one_or_all(final), one_or_all(nudged)), final, materialize_grads=True
+                )
+                root = (torch.cat([each.flatten(1) for each in directions], 1).norm(dim=1) + 1e-20).sqrt()
+                scaled = [each / root.view(-1, *[1] * (each.ndim - 1)) for each in directions]
                 watched = [side[layer] for layer in names for side in (inputs, outputs)]
-                found = torch.autograd.grad(final, watched, direction / (size + 1e-20).sqrt(), materialize_grads=True)
+                found = torch.autograd.grad(final, watched, scaled, materialize_grads=True)
             seen = {
                 name: Seen(
                     inputs[layer].detach(), found[2 * place], outputs[layer].detach(), found[2 * place + 1], len(images)

@@ -26,7 +26,8 @@ from otx_opt.modifiers.pruning.walk import Walk
 from otx_opt.network.head import Head, watching_head
 from otx_opt.network.network import Network
 from otx_opt.runtimes import timing
-from otx_opt.runtimes.openvino import Deployment, layer_name
+from otx_opt.runtimes.base import Deployment
+from otx_opt.runtimes.openvino import layer_name
 
 if TYPE_CHECKING:
     from otx_opt.modifiers.pruning import Pruning
@@ -139,11 +140,14 @@ class Shrinker:
         """Batches of random crops. They are those that distillation begins with, so the teacher sees each once."""
         job, smallest = self._job, self._options.distil.smallest_crop
         for first in range(start, start + count, _BATCH):
-            places = (divmod(number, len(job.splits.train)) for number in range(first, first + _BATCH))
-            yield [job.view(index, round_, smallest, flip=True) for round_, index in places]
+            places = (divmod(number, len(job.data.splits.train)) for number in range(first, first + _BATCH))
+            yield [
+                job.data.view(index, round_, smallest, self._start.preprocessing.bit_depth, flip=True)
+                for round_, index in places
+            ]
 
     def _study(self, factorable: list[str]) -> dict[str, Any]:
-        """Harm is measured on other images than those that chose the order, which flatter it."""
+        """The order is chosen on one half of the images and its harm measured on the other, to avoid overfitting."""
         module, count = self._start.torch_module, max(self._images // (2 * _BATCH), 3)
         layers = {reader.layer for group in self.groups for reader in group.readers} | {*factorable}
         loss = partial(self._job.problem.distillation_loss, self._start, temperature=self._options.distil.temperature)
@@ -182,7 +186,7 @@ class Shrinker:
             # The layers before it do too well on the images that they were fitted to.
             views = self._views(self._images, count)
             for batch in self._job.control.track("Refitting the head", views, count // _BATCH):
-                wanted = torch.from_numpy(self._job.teacher.answers(batch).outputs)
+                wanted = torch.from_numpy(self._job.teacher.answers(batch).outputs[0])
                 network.torch_module(network.render(batch))
                 fit.add(head.inputs, wanted.view(head.outputs.shape), most_rows=wanted.numel())
             fit.apply()

@@ -54,7 +54,7 @@ class Walk:
             self._batches[index] = after, live
 
     def most_bytes_from(self, stop: fx.Node) -> int:
-        """What one batch takes to store, at the dearest of the layers from `stop` on."""
+        """What one batch takes to store, at the largest of the layers from `stop` on."""
         stops = [place for layer in self.layers.values() if (place := self._places[layer]) >= self._places[stop]]
         return max(self._live_bytes[place] for place in stops)
 

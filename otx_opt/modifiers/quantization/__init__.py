@@ -1,4 +1,4 @@
-"""INT8 quantization, from the cheapest step to the dearest."""
+"""INT8 quantization, from the quickest step to the slowest."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from otx_opt.modifiers.base import Modifier
 
 if TYPE_CHECKING:
     from otx_opt.job.job import Job
-    from otx_opt.runner.runner import Hook
+    from otx_opt.runner.hook import Hook
 
 
 class _Quantizing(Modifier):
@@ -30,7 +30,7 @@ class Quantize(_Quantizing, QuantizationSettings):
             nodes_outside(self, job.network, [node.get_friendly_name() for node in job.network.export().get_ops()])
 
     def apply(self, job: Job) -> None:
-        from otx_opt.modifiers.quantization.post_training import judge_first
+        from otx_opt.modifiers.quantization.trials import judge_first
 
         judge_first(job, self.settings())
 
@@ -42,7 +42,7 @@ class TuneQuantization(_Quantizing):
     """Each is laid over the best settings so far. Its name goes into file names."""
 
     def apply(self, job: Job) -> None:
-        from otx_opt.modifiers.quantization.post_training import tune
+        from otx_opt.modifiers.quantization.trials import tune
 
         tune(job, self.trials)
 

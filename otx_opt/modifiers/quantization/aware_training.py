@@ -4,19 +4,19 @@ import copy
 import itertools
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import nncf
 import torch
 from torch import Tensor, nn
 
 from otx_opt.entities.quantization import QuantizationSettings
-from otx_opt.gate.gate import Proposal
+from otx_opt.gate.gate import Origin, Proposal
 from otx_opt.job.job import Job
 from otx_opt.modifiers.quantization.post_training import nncf_arguments, quantize
-from otx_opt.modifiers.quantization.precedent import Precedent
 from otx_opt.modifiers.quantization.scopes import operations, operations_outside
-from otx_opt.network.network import Network
+from otx_opt.modifiers.quantization.trials import best_int8
+from otx_opt.network.network import Network, as_tensors
 from otx_opt.network.quantizers import (
     QUANTIZERS,
     quantizer_config,
@@ -26,22 +26,21 @@ from otx_opt.network.quantizers import (
 )
 from otx_opt.network.resizing import inner_input, set_resize
 from otx_opt.quiet import errors_only, quiet_libraries
-from otx_opt.runner.hooks import record_epoch
+from otx_opt.runner.hook import Hook
 from otx_opt.runner.loop import Batch
-from otx_opt.runner.runner import Hook, Runner
+from otx_opt.runner.runner import Runner
+from otx_opt.runner.validation import record_epoch
 
 _PROBE_BATCHES = 4
 
 
-def calibrate_quantizers(
-    module: nn.Module, batches: Iterable[Tensor], settings: QuantizationSettings, float_layers: Sequence[str] = ()
-) -> None:
+def calibrate_quantizers(module: nn.Module, batches: Iterable[Tensor], settings: QuantizationSettings) -> None:
     """Gives the module itself quantizers, or those that it has new ranges."""
     plain, device = without_quantizers(module).eval(), next(module.parameters()).device
     set_resize(plain, None)  # NNCF sees only what `forward` does
     example = inner_input(module, next(iter(batches)))
     outside = [(each.path, f"_*i?{each.name}_*") for each in operations_outside(settings, plain, example)]
-    outside += [(name, "[^/]+") for name in float_layers]
+    outside += [(name, "[^/]+") for name in settings.float_layers]
     patterns = [rf"^{re.escape(path.replace('.', '/'))}/{operation}/\d+$" for path, operation in outside]
     names = {each.name for each in operations(plain, example)}
     transformer = "scaled_dot_product_attention" in names or {"softmax", "matmul"} <= names
@@ -61,16 +60,14 @@ def calibrate_quantizers(
     with_quantizers(module, quantizer_config(quantized), quantized.state_dict())
 
 
-def propose_as_it_is(
-    job: Job, network: Network, technique: str, settings: QuantizationSettings, parent: str | None = None
-) -> Proposal:
+def propose_as_it_is(job: Job, network: Network, technique: str, settings: QuantizationSettings) -> Proposal:
     """`settings` are those of any quantizers that it has."""
-    if job.gate.runtime != "openvino" and hasattr(network.module, QUANTIZERS):
+    if not job.runtime.runs_ir and hasattr(network.module, QUANTIZERS):
         # ONNX Runtime needs quantizers in other places, so the trained weights are calibrated again.
-        plain = network.revised(network.revision, module=without_quantizers(network.torch_module))
-        return Proposal(quantize(job, plain, settings), network, technique, parent)
+        plain = network.revised(network.revision, module=without_quantizers(network.module))
+        return Proposal(quantize(job, plain, settings), network, technique)
     job.control.step("Exporting to OpenVINO")
-    return Proposal(network.export(), network, technique, parent)
+    return Proposal(None, network, technique)
 
 
 class AwareTrainingHook(Hook):
@@ -78,12 +75,11 @@ class AwareTrainingHook(Hook):
         self._batch_norm_images = batch_norm_images
 
     def on_start(self, runner: Runner) -> None:
-        job, precedent = runner.job, Precedent.of(runner.job)
-        start, settings = precedent.candidate, precedent.settings
+        job, (start, settings) = runner.job, best_int8(runner.job)
         self._parent, self._settings = start.name if start else None, settings
         count = settings.calibration_images or job.options.pot_parameters.stat_subset_size
         calibrate_quantizers(
-            runner.module, job.calibration(job.network, count, torch.from_numpy), settings, precedent.float_layers
+            runner.module, job.data.calibration(job.network.preprocessing, count, torch.from_numpy), settings
         )
         runner.learns_ranges = True
         # Statistics that follow small batches of a small dataset would drift from the original's.
@@ -94,7 +90,8 @@ class AwareTrainingHook(Hook):
         job, name = runner.job, f"{runner.name}-epoch{runner.epoch}"
         technique = f"quantization-aware training, epoch {runner.epoch}"
         candidate = job.gate.judge(
-            name, lambda: propose_as_it_is(job, job.network.revised(name), technique, self._settings, self._parent)
+            Origin(name, self._parent),
+            lambda: propose_as_it_is(job, job.network.revised(name), technique, self._settings),
         )
         record_epoch(runner, -candidate.distance)
         if job.gate.standings.qualifying():
@@ -121,7 +118,7 @@ class AwareTrainingHook(Hook):
     def _error(runner: Runner, batches: list[Batch]) -> float:
         job, error = runner.job, 0.0
         for batch in job.control.track("Adapting batch norm", batches, len(batches)):
-            outputs = torch.from_numpy(job.network.run(batch.images.numpy()))
-            teacher = torch.from_numpy(job.teacher.answers(batch.views).outputs)
+            outputs = as_tensors(job.network.outputs(batch.images.numpy()))
+            teacher = as_tensors(runner.teacher_answers(batch).outputs)
             error += float(job.problem.distillation_loss(job.network, outputs, teacher, 1))
         return error

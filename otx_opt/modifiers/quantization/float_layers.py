@@ -6,16 +6,20 @@ calibrating again would take many seconds.
 
 from collections.abc import Collection
 from functools import partial
+from typing import Any
 
 import numpy as np
 import openvino as ov
-import torch
 
-from otx_opt.gate.gate import Proposal
+from otx_opt.entities.report import Details
+from otx_opt.gate.gate import Origin, Proposal
 from otx_opt.job.job import Job
-from otx_opt.modifiers.quantization.post_training import WEIGHTED, best_settings, float_graph
+from otx_opt.modifiers.quantization.post_training import WEIGHTED, float_graph
+from otx_opt.modifiers.quantization.trials import best_trial
+from otx_opt.network.network import as_tensors
 from otx_opt.runtimes import timing
-from otx_opt.runtimes.openvino import CompiledModel, Deployment, layer_name
+from otx_opt.runtimes.base import Deployment
+from otx_opt.runtimes.openvino import OPENVINO, CompiledModel, layer_name
 
 # NNCF puts a layer's quantizer before any of these, which only move values about.
 _MOVING = (
@@ -102,11 +106,16 @@ class Rewiring:
 
 def layer_harms(job: Job, rewiring: Rewiring, images: int) -> dict[str, float]:
     """How far the outputs move when each layer alone is quantized."""
-    inputs = list(job.training_inputs(images, job.network.preprocessing, "Ranking layers"))
-    expected = torch.from_numpy(CompiledModel(job.network.export()).run(inputs))
-    harm = {}
+    inputs = list(job.data.training_inputs(images, job.network.preprocessing, "Ranking layers"))
+
+    def raw_outputs(graph: ov.Model) -> Any:
+        return as_tensors(
+            [np.concatenate(each) for each in zip(*map(CompiledModel(graph).outputs, inputs), strict=True)]
+        )
+
+    expected, harm = raw_outputs(job.network.export()), {}
     for layer in job.control.track("Ranking layers", rewiring.layers, len(rewiring.layers)):
-        outputs = torch.from_numpy(CompiledModel(rewiring.only_quantized(layer)).run(inputs))
+        outputs = raw_outputs(rewiring.only_quantized(layer))
         harm[layer] = max(float(job.problem.distillation_loss(job.network, outputs, expected, 1)), 0)
     return harm
 
@@ -115,7 +124,9 @@ def rank_layers(job: Job, rewiring: Rewiring, quantized: ov.Model, images: int) 
     """`layer_harms`, in the order of harm per time that INT8 saves there."""
     affordable = int(_RANKING_MS_PER_LAYER / job.gate.baseline.fp32_latency_ms)
     harm = layer_harms(job, rewiring, min(images, max(affordable, _FEWEST_RANKING_IMAGES)))
-    both = [Deployment(graph, job.gate.baseline.precision) for graph in (float_graph(job, job.network), quantized)]
+    both = [
+        Deployment(OPENVINO, graph, job.gate.baseline.precision) for graph in (float_graph(job, job.network), quantized)
+    ]
     in_float, in_int8 = timing.timer.profile(both, _PROFILING_SECONDS)
     # Leaving INT8 is never quite free: the tensors around the layer grow, and may need converting.
     least = _LEAST_COST * sum(time for _, time in in_int8)
@@ -128,7 +139,7 @@ def rank_layers(job: Job, rewiring: Rewiring, quantized: ov.Model, images: int) 
 
 
 def keep_float_layers(job: Job, tries: int, ranking_images: int) -> None:
-    start, _ = best_settings(job)
+    start = best_trial(job)
     if start is None:
         job.control.note("No layers were kept in float, because nothing had been quantized.")
         return
@@ -139,8 +150,7 @@ def keep_float_layers(job: Job, tries: int, ranking_images: int) -> None:
 
     def propose(layers: list[str]) -> Proposal:
         graph = rewiring.in_float({node for layer in layers for node in rewiring.layers[layer]})
-        details = {"float_layers": [layer_name([layer]) for layer in layers]}
-        return Proposal(graph, job.network, f"{len(layers)} of {len(harm)} layers kept in float", start.name, details)
+        return Proposal(graph, job.network, f"{len(layers)} of {len(harm)} layers kept in float")
 
     last, count = start, 0
     for attempt in range(tries):
@@ -151,7 +161,9 @@ def keep_float_layers(job: Job, tries: int, ranking_images: int) -> None:
         if count >= len(harm):
             return
 
-        last = job.gate.judge(f"{start.name}-float{count}", partial(propose, list(harm)[:count]))
+        details = Details(float_layers=[layer_name([layer]) for layer in list(harm)[:count]])
+        origin = Origin(f"{start.name}-float{count}", start.name, details)
+        last = job.gate.judge(origin, partial(propose, list(harm)[:count]))
         job.control.stage_progress((attempt + 1) / tries)
         # One that is no faster is still worth its smaller file, if no other keeps the budget.
         if last.within_budget or (not standings.goal.fast_enough(last) and standings.within_budget()):

@@ -13,7 +13,8 @@ import openvino as ov
 import openvino.opset13 as ops
 
 from otx_opt.runtimes import timing
-from otx_opt.runtimes.openvino import Deployment
+from otx_opt.runtimes.base import Deployment
+from otx_opt.runtimes.openvino import OPENVINO
 
 _FEWEST_TOKENS = 16
 _WORTHWHILE = 1.2
@@ -61,7 +62,7 @@ def best_linear_form(graph: ov.Model) -> LinearForm:
 
 
 def _speedup(before: ov.Model, after: ov.Model) -> float:
-    return timing.timer.compare([Deployment(graph, "default") for graph in (before, after)], 0.5)[1].speedup
+    return timing.timer.compare([Deployment(OPENVINO, graph, "default") for graph in (before, after)], 0.5)[1].speedup
 
 
 def multiply_adds(node: ov.Node) -> int:

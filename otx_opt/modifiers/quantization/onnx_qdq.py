@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 
 from otx_opt.entities.quantization import QuantizationSettings
-from otx_opt.modifiers.quantization.scopes import nodes_outside
+from otx_opt.modifiers.quantization.scopes import unquantized_nodes
 from otx_opt.network.network import Network
 from otx_opt.quiet import errors_only
 
@@ -25,7 +25,7 @@ def quantize_onnx(
     has_attention = any(
         node.op_type in ("Softmax", "Attention") and node.name not in _last_steps(model) for node in nodes
     )
-    outside = nodes_outside(settings, network, [node.name for node in nodes], strict=False)
+    outside = unquantized_nodes(settings, network, [node.name for node in nodes])
     reader = SimpleNamespace(get_next=lambda: next(({"image": batch} for batch in batches), None))
     with tempfile.TemporaryDirectory() as folder, errors_only(""):
         source, result = Path(folder, "float.onnx"), Path(folder, "int8.onnx")

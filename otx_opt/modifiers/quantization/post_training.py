@@ -1,8 +1,7 @@
-"""NNCF's post-training quantization of the exported model, and the search among its settings."""
+"""NNCF's post-training quantization of the exported model."""
 
 import copy
-import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import Any
 
 import nncf
@@ -10,20 +9,16 @@ import openvino as ov
 from nncf.quantization.range_estimator import RangeEstimatorParameters, RangeEstimatorParametersSet
 
 from otx_opt.entities.quantization import QuantizationSettings
-from otx_opt.entities.report import Candidate
-from otx_opt.gate.gate import Proposal
 from otx_opt.job.job import Job
-from otx_opt.modifiers.quantization.channel_ranges import gains_from_channel_ranges, with_channel_ranges
+from otx_opt.modifiers.quantization.channel_ranges import with_channel_ranges
 from otx_opt.modifiers.quantization.linear_layers import LinearForm, as_convolutions, best_linear_form
 from otx_opt.modifiers.quantization.onnx_qdq import quantize_onnx
-from otx_opt.modifiers.quantization.scopes import nodes_outside
+from otx_opt.modifiers.quantization.scopes import unquantized_nodes
 from otx_opt.network.finishing import to_onnx
 from otx_opt.network.network import Network
 from otx_opt.quiet import errors_only
-from otx_opt.runtimes.openvino import Runnable
+from otx_opt.runtimes.onnxruntime import OnnxFile
 
-# Accurate bias correction cannot be interrupted, and takes up to this many times as long as the fast kind.
-_ACCURATE_BIAS_COST = 4
 WEIGHTED = ("Convolution", "GroupConvolution", "ConvolutionBackpropData", "MatMul")
 
 
@@ -95,12 +90,14 @@ def quantizes_attention(job: Job) -> bool:
     return is_transformer(graph, left_in_float(graph, linear_form(job)))
 
 
-def quantize(job: Job, network: Network, settings: QuantizationSettings, images: int | None = None) -> Runnable:
+def quantize(
+    job: Job, network: Network, settings: QuantizationSettings, images: int | None = None
+) -> ov.Model | OnnxFile:
     """For the job's runtime."""
-    if job.gate.runtime == "openvino":
+    if job.runtime.runs_ir:
         return quantize_graph(job, network, float_graph(job, network), settings, images)
-    calibration = job.calibration(network, calibration_images(job, settings, images))
-    return quantize_onnx(to_onnx(job.problem, network), network, calibration, settings).SerializeToString()
+    calibration = job.data.calibration(network.preprocessing, calibration_images(job, settings, images))
+    return OnnxFile(quantize_onnx(to_onnx(job.problem, network), network, calibration, settings).SerializeToString())
 
 
 def calibration_images(job: Job, settings: QuantizationSettings, most: int | None = None) -> int:
@@ -111,8 +108,11 @@ def calibration_images(job: Job, settings: QuantizationSettings, most: int | Non
 def quantize_graph(
     job: Job, network: Network, graph: ov.Model, settings: QuantizationSettings, images: int | None = None
 ) -> ov.Model:
-    form, calibration = linear_form(job), job.calibration(network, calibration_images(job, settings, images))
-    outside = nodes_outside(settings, network, [node.get_friendly_name() for node in graph.get_ops()], strict=False)
+    form, calibration = (
+        linear_form(job),
+        job.data.calibration(network.preprocessing, calibration_images(job, settings, images)),
+    )
+    outside = unquantized_nodes(settings, network, [node.get_friendly_name() for node in graph.get_ops()])
     with errors_only("nncf"):
         quantized = nncf.quantize(
             graph,
@@ -122,67 +122,3 @@ def quantize_graph(
             **nncf_arguments(settings, quantizes_attention(job), smooth_convolutions=form == LinearForm.CONVOLUTIONS),
         )
     return with_channel_ranges(quantized, graph, calibration) if settings.channel_ranges else quantized
-
-
-def judge_quantized(
-    job: Job, name: str, settings: QuantizationSettings, technique: str, parent: str | None = None
-) -> Candidate:
-    def propose() -> Proposal:
-        started = time.monotonic()
-        graph = quantize(job, job.network, settings)
-        details = {"quantization": settings.model_dump(), "calibration_seconds": time.monotonic() - started}
-        return Proposal(graph, job.network, technique, parent, details)
-
-    return job.gate.judge(name, propose)
-
-
-def judge_first(job: Job, settings: QuantizationSettings) -> Candidate:
-    if job.options.pot_parameters.preset == "Mixed":
-        settings = settings.model_copy(update={"asymmetric_activations": True})
-    smoothed = " with SmoothQuant" if job.gate.runtime == "openvino" and quantizes_attention(job) else ""
-    name = job.workspace.unique_name("int8", [job.network.revision, settings.model_dump()])
-    return judge_quantized(job, name, settings, f"post-training INT8{smoothed}")
-
-
-def best_settings(job: Job) -> tuple[Candidate | None, QuantizationSettings]:
-    """The candidate nearest the original among those that differ only in settings."""
-    tried = [each for each in job.gate.standings if "quantization" in each.details]
-    # A training stage has weights of its own, and goes by those before it.
-    tried = [each for each in tried if each.weights == job.network.revision] or tried
-    best = min(tried, key=lambda each: each.distance, default=None)
-    return best, QuantizationSettings(**(best.details["quantization"] if best else {}))
-
-
-def tune(job: Job, trials: Mapping[str, QuantizationSettings]) -> None:
-    # These change nothing for the runtime or the kind of model at hand.
-    if job.gate.runtime != "openvino":
-        moot = {"asymmetric_activations", "channel_ranges", "bias_correction", "smooth_quant_alpha"}
-    else:
-        moot = {"asymmetric_activations"} if quantizes_attention(job) else {"smooth_quant_alpha"}
-        first, asked = best_settings(job)[0], any(trial.channel_ranges for trial in trials.values())
-        if first and asked and not gains_from_channel_ranges(job.gate.store.unfinished(first.name)):
-            moot.add("channel_ranges")
-    for position, (name, trial) in enumerate(trials.items()):
-        best, settings = best_settings(job)
-        changes = {
-            key: value
-            for key, value in trial.model_dump(exclude_unset=True, exclude=moot).items()
-            if value != getattr(settings, key)
-        }
-        if not changes:
-            continue
-        cost = best.details["calibration_seconds"] if best else 0
-        if changes.get("bias_correction") == "accurate":
-            cost *= _ACCURATE_BIAS_COST
-        if cost + job.gate.judging_seconds > job.control.remaining:
-            job.control.note(f"There was no time to try the quantization setting '{name}'.")
-            continue
-        technique = ", ".join(
-            key.replace("_", " ") + ("" if value is True else f": {value}") for key, value in changes.items()
-        )
-        parent = best.name if best else None
-        unique = job.workspace.unique_name(f"int8-{name}", [job.stage, trial.model_dump()])
-        judge_quantized(job, unique, settings.model_copy(update=changes), technique, parent)
-        job.control.stage_progress((position + 1) / len(trials))
-        if not job.gate.standings.needs_accuracy():
-            return

@@ -34,6 +34,10 @@ class ScheduledQuantization(ScheduledModifier, QuantizationSettings):
     def target_epoch(self) -> float:
         return self.start
 
+    @property
+    def batches_to_calibrate(self) -> int:
+        return self.calibration_steps
+
     def delayed_by(self, epochs: float) -> Self:
         freezes = {key: getattr(self, key) + epochs for key in _FREEZES if getattr(self, key) >= 0}
         return super().delayed_by(epochs).model_copy(update=freezes)

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from otx_opt.entities.quantization import Scope
+from otx_opt.entities.quantization import QuantizationSettings, Scope
 from otx_opt.entities.selectors import finds, refuse_unmatched, spellings
 from otx_opt.network.network import Network
 from otx_opt.network.quantizers import QUANTIZERS
+from otx_opt.runtimes.openvino import layer_name
 
 _SYNONYMS = {"convolution": "conv2d", "folded": "conv2d", "iadd": "add", "imul": "mul", "radd": "add", "rmul": "mul"}
 _OPERATORS = ("add", "sub", "mul", "matmul")
@@ -66,7 +67,7 @@ def nodes_outside(scope: Scope, network: Network, nodes: Collection[str], *, str
     """`nodes` are names in the network's OpenVINO or ONNX graph."""
     if not scope.only and not scope.ignore:
         return set()
-    if network.module is None:
+    if not network.is_editable:
         found = {
             entry: {name for name in nodes if name == entry or (entry.startswith("re:") and finds(entry[3:], name))}
             for entry in scope.only + scope.ignore
@@ -79,14 +80,28 @@ def nodes_outside(scope: Scope, network: Network, nodes: Collection[str], *, str
     return {name for name in nodes if (each := _operation_of(name)) and (each in outside or each.path in whole)}
 
 
+def unquantized_nodes(settings: QuantizationSettings, network: Network, nodes: Collection[str]) -> set[str]:
+    """Those outside the scope, and those of the `float_layers`, which a factored layer's halves belong to."""
+    halves = [
+        f"{name}.{half}"
+        for name in settings.float_layers
+        if name in network.edits.factored
+        for half in ("vertical", "horizontal")
+    ]
+    in_float = {*settings.float_layers, *halves}
+    return nodes_outside(settings, network, nodes, strict=False) | {
+        name for name in nodes if layer_name([name]) in in_float
+    }
+
+
 def _outside(
     scope: Scope, everything: set[Any], found: dict[str, set[Any]], names: Collection[str], strict: bool
 ) -> set[Any]:
     if strict and scope.strict:
         # To ignore one of PyTorch's classes is no mistake, even in a model without it.
-        moot = {entry for entry in scope.ignore if isinstance(getattr(nn, entry, None), type)}
+        harmless = {entry for entry in scope.ignore if isinstance(getattr(nn, entry, None), type)}
         refuse_unmatched(
-            "layer", [entry for entry, matched in found.items() if not matched and entry not in moot], names
+            "layer", [entry for entry, matched in found.items() if not matched and entry not in harmless], names
         )
     if strict and not any(found[entry] for entry in scope.only):
         refuse_unmatched("layer", scope.only, names)

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from otx_opt.entities.schema import Options
-from otx_opt.entities.selectors import ALL_PRUNABLE, Params, select_parameters
+from otx_opt.entities.selectors import ALL_PRUNABLE, Params
 from otx_opt.errors import InputError
 from otx_opt.modifiers.base import Epoch, ScheduledModifier
+from otx_opt.modifiers.parameters import select_parameters
 
 if TYPE_CHECKING:
     from torch import Tensor, nn

@@ -61,8 +61,8 @@ class Accuracy(Metric):
     def check_baseline(self, outputs: np.ndarray, targets: Sequence[int], labels: Sequence[str]) -> None:
         answers, truth = outputs.argmax(1), np.asarray(targets)
         chance = sanity.chance_agreement(answers, truth, len(labels))
-        luck = min(3 * math.sqrt(chance * (1 - chance) / len(truth)), (1 - chance) / 2)
-        if (right := float((answers == truth).mean())) <= chance + luck:
+        margin = min(3 * math.sqrt(chance * (1 - chance) / len(truth)), (1 - chance) / 2)
+        if (right := float((answers == truth).mean())) <= chance + margin:
             raise sanity.no_better_than_chance(100 * right, 100 * chance)
         self.check_labels(outputs, targets, labels)
 

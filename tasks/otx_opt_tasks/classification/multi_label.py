@@ -41,9 +41,9 @@ class AveragePrecision(Metric):
     def check_baseline(self, outputs: np.ndarray, targets: Targets, labels: Sequence[str]) -> None:
         # On few images, even random scores have an average precision well above the share of positives.
         random, ranking = np.random.default_rng(0), AveragePrecision()
-        by_luck = [ranking.score(random.normal(size=outputs.shape), targets) for _ in range(8)]
-        chance, score = float(np.mean(by_luck)), ranking.score(outputs, targets)
-        if score <= chance + min(3 * np.std(by_luck), (100 - chance) / 2):
+        by_chance = [ranking.score(random.normal(size=outputs.shape), targets) for _ in range(8)]
+        chance, score = float(np.mean(by_chance)), ranking.score(outputs, targets)
+        if score <= chance + min(3 * np.std(by_chance), (100 - chance) / 2):
             raise sanity.no_better_than_chance(score, chance)
 
     def _of_class(self, logits: np.ndarray, truth: np.ndarray) -> float:

@@ -51,19 +51,19 @@ class ClassificationTask(BaseTask):
 
     @classmethod
     def known_models(cls) -> list[str]:
-        from otx_opt_tasks.classification.models.sources import SOURCES
+        from otx_opt_tasks.classification.models import LOADER
 
-        return [f"{kind}:{name}" for kind, source in SOURCES.items() for name in source.names()]
+        return LOADER.specs()
 
     def load_network(self, template: ModelTemplate, new_head: int | None = None) -> Network:
-        from otx_opt_tasks.classification.models import load_network
+        from otx_opt_tasks.classification.models import LOADER
 
-        return load_network(template, new_head)
+        return LOADER.load(template, new_head)
 
     def rebuild_module(self, architecture: dict[str, Any], own_model: str | nn.Module | None) -> nn.Module:
-        from otx_opt_tasks.classification.models import rebuild_module
+        from otx_opt_tasks.classification.models import LOADER
 
-        return rebuild_module(architecture, own_model)
+        return LOADER.rebuild(architecture, own_model)
 
     def count_classes(self, network: Network) -> int:
         outputs = network.example_output()

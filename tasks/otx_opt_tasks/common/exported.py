@@ -7,7 +7,7 @@ import openvino as ov
 import openvino.opset13 as ops
 from openvino.preprocess import PrePostProcessor
 
-from otx_opt import Description, InputError, LabelSchemaEntity, Network, Preprocessing, read_model
+from otx_opt import Description, ExportedNetwork, InputError, LabelSchemaEntity, Network, Preprocessing, read_model
 from otx_opt_tasks.common.model_api import model_info, stated_preprocessing
 
 _USUAL_SIDE = 224
@@ -26,7 +26,7 @@ def load_exported(path: Path, raw_outputs: Callable[[ov.Model, Path, tuple[int, 
             raise InputError(f"{path} has its preprocessing embedded. Give the model that it was exported from.")
         raw = raw_outputs(graph, path, described.preprocessing.input_size)
         graph = ov.Model([raw], graph.get_parameters(), graph.friendly_name)
-        return Network(None, described.preprocessing, label_schema=described.label_schema, graph=graph)
+        return ExportedNetwork.of(graph, described.preprocessing, label_schema=described.label_schema)
 
     info, sides = model_info(graph), [side.get_length() if side.is_static else None for side in shape]
     channels_last = sides[3] in (1, 3) and sides[1] not in (1, 3)
@@ -46,18 +46,19 @@ def load_exported(path: Path, raw_outputs: Callable[[ov.Model, Path, tuple[int, 
     graph = ov.Model([raw], graph.get_parameters(), graph.friendly_name)
     names = info.get("labels", "").split()
     # Tools differ on what Model API's keys mean, so even these are tested on the data.
-    network = Network(None, preprocessing, has_own_preprocessing=False, takes_unknown_size=not (height and width))
+    network = ExportedNetwork.of(
+        graph, preprocessing, has_own_preprocessing=False, takes_unknown_size=not (height and width)
+    )
     network.label_schema = LabelSchemaEntity.from_labels(names) if names else None
     if channels_last or element != ov.Type.f32:
         adapter = PrePostProcessor(graph)
         adapter.input().model().set_layout(ov.Layout("NHWC" if channels_last else "NCHW"))
         adapter.input().tensor().set_element_type(ov.Type.f32).set_layout(ov.Layout("NCHW"))
-        graph = adapter.build()
+        network.graph = adapter.build()
         network.key_notes.append(
             f"{path.name} takes {element.get_type_name()} of shape {shape}. The result takes f32 with its channels "
             "first, as (1, channels, height, width)."
         )
-    network.graph = graph
     return network
 
 

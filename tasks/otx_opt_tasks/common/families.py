@@ -1,4 +1,4 @@
-"""Loads detectors and segmenters, whose libraries build them for a given number of classes."""
+"""Loads a model from its spec, whichever library it comes from."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -17,9 +17,13 @@ ANY_SIZE = (32, 512)
 
 
 class Family:
-    """The models of one library. An architecture is plain data, with at least `name` and `classes`."""
+    """The models of one library. An architecture is plain data, with at least a `name`."""
+
+    is_code = False
+    """Building one runs the user's code, so an entity never does that by itself."""
 
     def names(self) -> list[str]:
+        """All models that the library defines, where it has such a list."""
         return []
 
     def published(self, name: str, new_head: int | None) -> Network:
@@ -38,14 +42,50 @@ class Family:
         """Some models also count the background."""
         return classes
 
+    def give_classes(self, network: Network, classes: int) -> None:
+        """Builds it again for that many, and keeps every tensor that still fits."""
+        architecture, classes = network.architecture, self.outputs_for(network.architecture["name"], classes)
+        if architecture["classes"] == classes:
+            return
+        architecture["classes"] = classes
+        trained, network.module = network.module.state_dict(), self.build(architecture)
+        fresh = network.module.state_dict()
+        fitting = {key: tensor for key, tensor in trained.items() if key in fresh and fresh[key].shape == tensor.shape}
+        network.module.load_state_dict(fitting, strict=False)
+        network.untrained = sorted({key.rpartition(".")[0] for key in trained.keys() & fresh.keys() - fitting.keys()})
+
+
+@dataclass
+class OwnCode(Family):
+    """A `python:` spec or a live module, either of which stands where a name would. It keeps its own classes."""
+
+    network_of: Callable[[nn.Module], Network]
+    """With what can be told of its preprocessing."""
+    is_code = True
+
+    def published(self, name: Any, new_head: int | None) -> Network:
+        is_live = isinstance(name, nn.Module)
+        network = self.network_of(own_copy(name if is_live else run_builder(name)))
+        network.architecture = {"name": type(name).__name__ if is_live else f"python:{name}"}
+        return network
+
+    def fitting(self, name: Any, state: State, source: object) -> Network:
+        load_fitting((network := self.published(name, None)).module, state, source)
+        return network
+
+    def build(self, architecture: Architecture) -> nn.Module:
+        return self.published(architecture["name"], None).module
+
+    def give_classes(self, network: Network, classes: int) -> None:
+        pass
+
 
 @dataclass
 class Loader:
     families: Mapping[str, Family]
-    own_network: Callable[[nn.Module], Network]
-    """For the user's own module, with what can be told of its preprocessing."""
+    """By the prefix of a spec. `python` also takes live modules."""
     wrap: Callable[[nn.Module], nn.Module]
-    """Makes a library's model give the task's raw outputs. The wrapper holds it as `model`."""
+    """Makes a library's model give the task's raw outputs. A wrapper holds it as `model`."""
     load_exported: Callable[[Path], Network]
 
     def specs(self) -> list[str]:
@@ -54,40 +94,26 @@ class Loader:
     def load(self, template: ModelTemplate, new_head: int | None) -> Network:
         if path := exported_file(template):
             return self.load_exported(path)
-        model, weights = template.model, template.weights
-        notes: list[str] = []
-        state = read_weights(Path(weights), notes) if weights else None
-        kind, name = ("python", type(model).__name__) if isinstance(model, nn.Module) else self._split(model)
-        if kind == "python":
-            network = self.own_network(own_copy(model) if isinstance(model, nn.Module) else run_builder(name))
-            network.architecture = {"name": name}
-            if state:
-                load_fitting(network.torch_module, state, weights)
-        else:
-            family = self.families[kind]
-            network = family.fitting(name, state, weights) if state else family.published(name, new_head)
-            if new_head:
-                _give_classes(network, family, family.outputs_for(name, new_head))
+        (kind, name), weights, notes = self._split(template.model), template.weights, list[str]()
+        family, state = self.families[kind], read_weights(Path(weights), notes) if weights else None
+        network = family.fitting(name, state, weights) if state else family.published(name, new_head)
         if new_head:
+            family.give_classes(network, new_head)
             network.label_schema = None
         network.architecture["source"] = kind
         network.key_notes += notes
-        network.module = self._wrapped(network.torch_module)
+        network.module = self._wrapped(network.module)
         network.untrained = [f"model.{name}" for name in network.untrained]
         return network
 
     def rebuild(self, architecture: Architecture, own_model: str | nn.Module | None) -> nn.Module:
-        if isinstance(own_model, nn.Module):
-            return self._wrapped(own_copy(own_model))
-        kind, name = self._split(own_model) if own_model else (architecture["source"], architecture["name"])
-        if kind != "python":
-            return self._wrapped(self.families[kind].build(architecture | {"name": name}))
-        if not own_model:
+        kind, name = (architecture["source"], architecture["name"]) if own_model is None else self._split(own_model)
+        if own_model is None and self.families[kind].is_code:
             raise never_run(name)
-        return self._wrapped(run_builder(name))
+        return self._wrapped(self.families[kind].build(architecture | {"name": name}))
 
-    def _split(self, spec: object) -> tuple[str, str]:
-        return split_spec(spec, [*self.families, "python"])
+    def _split(self, model: object) -> tuple[str, Any]:
+        return ("python", model) if isinstance(model, nn.Module) else split_spec(model, self.families)
 
     def _wrapped(self, module: nn.Module) -> nn.Module:
         for name, layer in list(module.named_modules()):
@@ -127,16 +153,3 @@ def needs_training(spec: str) -> InputError:
     return InputError(
         f"Only the backbone of {spec} is pretrained. Give --weights, or train it with `otx-opt run --mode train`."
     )
-
-
-def _give_classes(network: Network, family: Family, classes: int) -> None:
-    """Keeps every tensor that still fits."""
-    if network.architecture["classes"] == classes:
-        return
-    network.architecture["classes"] = classes
-    trained, network.module = network.torch_module.state_dict(), family.build(network.architecture)
-    fresh = network.module.state_dict()
-    fitting = {key: tensor for key, tensor in trained.items() if key in fresh and fresh[key].shape == tensor.shape}
-    network.module.load_state_dict(fitting, strict=False)
-    changed = trained.keys() & fresh.keys() - fitting.keys()
-    network.untrained = sorted({key.rpartition(".")[0] for key in changed})

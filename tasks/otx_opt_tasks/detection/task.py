@@ -76,16 +76,16 @@ class DetectionTask(BaseTask):
         return boxes_and_labels(network, raw)
 
     def finish_tensors(self, network: Network, raw: Tensor) -> tuple[Tensor, ...]:
-        detector: Any = network.torch_module
+        detector: Any = network.module
         return detector.detections(raw, network.preprocessing.input_size)
 
     def loss(self, network: Network, outputs: Tensor, targets: Sequence[Objects]) -> Tensor:
-        detector: Any = network.torch_module
+        detector: Any = network.module
         return detector.loss(outputs, targets, network.working_size)
 
     def distillation_loss(self, network: Network, outputs: Tensor, teacher: Tensor, temperature: float) -> Tensor:
         detector: Any = network.module
-        if detector is None:  # an exported file gives only its final detections
+        if not network.is_editable:  # an exported file gives only its final detections
             return (outputs - teacher)[..., SCORE].square().sum() / len(outputs)
         return detector.distillation_loss(outputs, teacher)
 

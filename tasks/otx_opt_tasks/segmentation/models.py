@@ -20,6 +20,7 @@ from otx_opt_tasks.common.families import (
     Architecture,
     Family,
     Loader,
+    OwnCode,
     State,
     load_fitting,
     needs_training,
@@ -127,11 +128,11 @@ class Smp(Family):
 
     def fitting(self, name: str, state: State, source: object) -> Network:
         network = self._network({"name": name, "classes": len(tensor_ending(state, self._CLASS_LAYER, source))})
-        load_fitting(network.torch_module, state, source)
+        load_fitting(network.module, state, source)
         return network
 
     def build(self, architecture: Architecture) -> nn.Module:
-        return self._network(architecture).torch_module
+        return self._network(architecture).module
 
     def _network(self, architecture: Architecture, *, pretrained: bool = False) -> Network:
         library, (decoder, _, encoder) = _import_smp(), architecture["name"].partition(":")
@@ -184,4 +185,6 @@ def _load_exported(path: Path) -> Network:
     return network
 
 
-LOADER = Loader({"torchvision": Torchvision(), "smp": Smp()}, _own_network, Segmenter, _load_exported)
+LOADER = Loader(
+    {"torchvision": Torchvision(), "smp": Smp(), "python": OwnCode(_own_network)}, Segmenter, _load_exported
+)

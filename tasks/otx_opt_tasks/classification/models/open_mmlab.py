@@ -41,7 +41,7 @@ def build_from_config(file: str) -> Network:
         raise InputError(f"{file} has no test pipeline, which says how images are prepared. Add a `test_pipeline`.")
     names = dataset.get("classes") or (dataset.get("metainfo") or {}).get("classes")
     labels = LabelSchemaEntity.from_labels(names) if isinstance(names, list | tuple) else None
-    return Network(module, _preprocessing(pipeline, preprocessor, file), {"source": "mm", "name": f"mm:{file}"}, labels)
+    return Network(module, _preprocessing(pipeline, preprocessor, file), {"name": f"mm:{file}"}, labels)
 
 
 def _registry() -> Any:

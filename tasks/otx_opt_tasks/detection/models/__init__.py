@@ -8,7 +8,7 @@ from torchvision.models.detection.ssd import SSD
 
 from otx_opt import InputError, Network, Preprocessing
 from otx_opt_tasks.common.exported import load_exported
-from otx_opt_tasks.common.families import ANY_SIZE, Loader
+from otx_opt_tasks.common.families import ANY_SIZE, Loader, OwnCode
 from otx_opt_tasks.detection.models import anchored
 from otx_opt_tasks.detection.models.detector import Detector
 from otx_opt_tasks.detection.models.families import HuggingFace, Timm, Torchvision, torchvision_network
@@ -46,8 +46,7 @@ def _own_network(module: nn.Module) -> Network:
 
 
 LOADER = Loader(
-    {"timm": Timm(), "torchvision": Torchvision(), "hf": HuggingFace()},
-    _own_network,
+    {"timm": Timm(), "torchvision": Torchvision(), "hf": HuggingFace(), "python": OwnCode(_own_network)},
     _wrap,
     partial(load_exported, raw_outputs=exported_detections),
 )

@@ -67,7 +67,7 @@ class Torchvision(Family):
             # Its published weights, and so what is fine-tuned from them, have frozen norms with an eps of 0.
             architecture["eps"] = 1e-12
         network = torchvision_network(self.build(architecture), architecture)
-        load_fitting(network.torch_module, state, source)
+        load_fitting(network.module, state, source)
         if len(names := models.get_model_weights(name).DEFAULT.meta["categories"]) == architecture["classes"]:
             network.label_schema = LabelSchemaEntity.from_labels(names)
         return network
@@ -112,11 +112,11 @@ class Timm(Family):
 
     def fitting(self, name: str, state: State, source: object) -> Network:
         network = self._network({"name": name, "classes": len(tensor_ending(state, _CLASS_LAYER, source))})
-        load_fitting(network.torch_module, state, source)
+        load_fitting(network.module, state, source)
         return network
 
     def build(self, architecture: Architecture) -> nn.Module:
-        return self._network(architecture).torch_module
+        return self._network(architecture).module
 
     def _network(self, architecture: Architecture, *, pretrained: bool = False) -> Network:
         import timm

@@ -1,0 +1,208 @@
+"""Where PyTorch classifiers come from, each with the preprocessing that its own config gives."""
+
+import copy
+from statistics import fmean
+from typing import Any
+
+from torch import nn
+
+from otx_opt import (
+    InputError,
+    LabelEntity,
+    LabelSchemaEntity,
+    Network,
+    Preprocessing,
+    load_weights,
+    unknown_name,
+    without_prefix,
+)
+from otx_opt_tasks.classification.models.heads import head_sizes_in, last_head, resize_heads
+from otx_opt_tasks.classification.models.open_mmlab import build_from_config
+from otx_opt_tasks.common import sources
+from otx_opt_tasks.common.families import Architecture, Family, OwnCode, State
+from otx_opt_tasks.common.hf_processor import follow_processor
+from otx_opt_tasks.common.sources import fetching, import_transformers
+
+
+class Classifiers(Family):
+    """A library builds a classifier with its own head, which is then given the size that is needed."""
+
+    def network(self, name: Any, *, pretrained: bool, training: bool = False) -> Network:
+        """Without `pretrained`, the caller loads every tensor."""
+        raise NotImplementedError
+
+    def untrained(self, architecture: Architecture) -> nn.Module:
+        return self.network(architecture["name"], pretrained=False).module
+
+    def translate(self, state: State, module: nn.Module) -> State:
+        """A checkpoint's tensors under the names that `module` has for them."""
+        return state
+
+    def published(self, name: str, new_head: int | None) -> Network:
+        return _with_heads(self.network(name, pretrained=True, training=new_head is not None), {})
+
+    def fitting(self, name: str, state: State, source: object) -> Network:
+        module = (network := self.network(name, pretrained=False)).module
+        state = without_prefix(self.translate(state, module), module, source)
+        load_weights(_with_heads(network, head_sizes_in(state, module)).module, state, source)
+        return network
+
+    def build(self, architecture: Architecture) -> nn.Module:
+        resize_heads(module := self.untrained(architecture), architecture["heads"])
+        return module
+
+    def give_classes(self, network: Network, classes: int) -> None:
+        _with_heads(network, {name: classes for name, size in last_head(network.module).items() if size != classes})
+
+
+def _with_heads(network: Network, sizes: dict[str, int]) -> Network:
+    resize_heads(network.module, sizes)
+    network.architecture["heads"] = network.architecture.get("heads", {}) | sizes
+    network.label_schema = None if sizes else network.label_schema
+    return network
+
+
+class Timm(Classifiers):
+    def names(self) -> list[str]:
+        return sources.timm_names()
+
+    def network(self, name: str, *, pretrained: bool, training: bool = False) -> Network:
+        import timm
+
+        sources.check_timm_name(name)
+        with fetching(f"timm:{name}"):
+            module = timm.create_model(name, pretrained=pretrained)
+        labels = _imagenet_labels(module) if pretrained else None
+        return Network(module, _timm_preprocessing(module), {"name": name}, labels)
+
+
+class Torchvision(Classifiers):
+    _WITH_AUXILIARY_HEADS = ("googlenet", "inception_v3")
+
+    def names(self) -> list[str]:
+        from torchvision import models
+
+        return models.list_models(models)
+
+    def network(self, name: str, *, pretrained: bool, training: bool = False) -> Network:
+        from torchvision import models
+
+        if name not in (valid := self.names()):
+            raise InputError(unknown_name("torchvision classifier", name, valid))
+        weights = models.get_model_weights(name).DEFAULT
+        # Their published weights, and so anything fine-tuned from them, rescale the input inside the model.
+        special = name in self._WITH_AUXILIARY_HEADS
+        module = models.get_model(
+            name, **({"aux_logits": False, "transform_input": True, "init_weights": False} if special else {})
+        )
+        if pretrained:
+            with fetching(f"torchvision:{name}"):
+                published = models.get_model(name, weights=weights, progress=False)
+            module.load_state_dict(self.translate(published.state_dict(), module))
+        steps = weights.transforms()
+        preprocessing = Preprocessing(
+            input_size=(steps.crop_size[0], steps.crop_size[0]),
+            mean=steps.mean,
+            std=steps.std,
+            crop_pct=steps.crop_size[0] / steps.resize_size[0],
+            interpolation=steps.interpolation.value,
+        )
+        labels = LabelSchemaEntity.from_labels(weights.meta["categories"]) if pretrained else None
+        return Network(module, preprocessing, {"name": name}, labels)
+
+    def translate(self, state: State, module: nn.Module) -> State:
+        return {key: tensor for key, tensor in state.items() if not {"aux1", "aux2", "AuxLogits"} & {*key.split(".")}}
+
+
+class HuggingFace(Classifiers):
+    def network(self, name: str, *, pretrained: bool, training: bool = False) -> Network:
+        transformers = import_transformers()
+        builder = transformers.AutoModelForImageClassification
+        with fetching(f"hf:{name}"):
+            config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+            processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+            if pretrained:
+                module, loading = builder.from_pretrained(name, trust_remote_code=False, output_loading_info=True)
+                # A bare backbone is a fine start for training, whose head is new anyway.
+                if missing := [key for key in loading["missing_keys"] if not (training and "classifier" in key)]:
+                    raise InputError(
+                        f"hf:{name} has no weights for {min(missing)}, so it is not a trained classifier. "
+                        "Give --weights, or train it with `otx-opt run --mode train`."
+                    )
+            else:
+                module = builder.from_config(config, trust_remote_code=False)
+        architecture = {"name": name, "config": config.to_json_string()}
+        return follow_processor(Network(module, Preprocessing(), architecture, sources.hf_labels(config)), processor)
+
+    def untrained(self, architecture: Architecture) -> nn.Module:
+        if "config" not in architecture:  # the entity's model was a live module
+            return super().untrained(architecture)
+        config = sources.stored_hf_config(architecture["config"])
+        return import_transformers().AutoModelForImageClassification.from_config(config, trust_remote_code=False)
+
+    def translate(self, state: State, module: Any) -> State:
+        """transformers saves some layers under older names, and only its own loader knows the new ones."""
+        if module.state_dict().keys() <= {key.split(".", depth)[-1] for key in state for depth in range(3)}:
+            return state
+        config = copy.deepcopy(module.config)
+        heads = [tensor for key, tensor in state.items() if "classifier" in key and key.endswith("weight")]
+        config.num_labels = len(heads[-1]) if heads else config.num_labels
+        loaded, loading = type(module).from_pretrained(
+            None, config=config, state_dict=state, output_loading_info=True, ignore_mismatched_sizes=True
+        )
+        invented = {*loading["missing_keys"], *(mismatch[0] for mismatch in loading["mismatched_keys"])}
+        unused = {key: state[key] for key in loading["unexpected_keys"] if key in state}
+        return {key: tensor for key, tensor in loaded.state_dict().items() if key not in invented} | unused
+
+
+class Python(Classifiers):
+    is_code = True
+
+    def network(self, name: Any, *, pretrained: bool, training: bool = False) -> Network:
+        return OwnCode(_own_network).published(name, None)
+
+
+class OpenMMLab(Classifiers):
+    is_code = True  # a config is Python
+
+    def network(self, name: str, *, pretrained: bool, training: bool = False) -> Network:
+        if pretrained and not training:
+            raise InputError(f"mm:{name} is only an architecture. Give its checkpoint as --weights.")
+        return build_from_config(name)
+
+
+def _own_network(module: nn.Module) -> Network:
+    if hasattr(module, "pretrained_cfg"):
+        return Network(module, _timm_preprocessing(module), takes_unknown_size=True)
+    steps = Preprocessing(mean=(0.449,), std=(0.226,)) if _is_grey(module) else Preprocessing()
+    return Network(module, steps, has_own_preprocessing=False, takes_unknown_size=True)
+
+
+def _is_grey(module: nn.Module) -> bool:
+    return next((layer.in_channels == 1 for layer in module.modules() if isinstance(layer, nn.Conv2d)), False)
+
+
+def _timm_preprocessing(module: nn.Module) -> Preprocessing:
+    from timm.data import resolve_model_data_config
+
+    # That config is of the published weights, and knows nothing of `img_size` and `in_chans`.
+    config = resolve_model_data_config(module)
+    built_for = getattr(getattr(module, "patch_embed", None), "img_size", None)
+    mean, std = ((round(fmean(config[key]), 3),) if _is_grey(module) else config[key] for key in ("mean", "std"))
+    return Preprocessing(
+        input_size=built_for or config["input_size"][1:],
+        mean=mean,
+        std=std,
+        resize="stretch" if config["crop_mode"] == "squash" else "crop",
+        crop_pct=min(config["crop_pct"], 1),
+        interpolation=config["interpolation"],
+    )
+
+
+def _imagenet_labels(module: nn.Module) -> LabelSchemaEntity | None:
+    from timm.data import ImageNetInfo, infer_imagenet_subset
+
+    if not (subset := infer_imagenet_subset(module)):
+        return None
+    info = ImageNetInfo(subset)
+    return LabelSchemaEntity([LabelEntity(name, info.label_name_to_description(name)) for name in info.label_names()])
