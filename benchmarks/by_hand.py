@@ -26,7 +26,7 @@ BATCH, PEAK_RATE = 16, 1e-3
 
 
 def pruned_and_tuned(network: Network, bench: Bench, share: float, seconds: float) -> Network:
-    module, items, random = copy.deepcopy(network.torch_module), bench.splits.train, np.random.default_rng(0)
+    module, items, random = copy.deepcopy(network.module), bench.splits.train, np.random.default_rng(0)
     importance = torch_pruning.importance.GroupMagnitudeImportance(p=2)
     torch_pruning.pruner.BasePruner(
         module, network.example_input(), importance, pruning_ratio=share, round_to=16, ignored_layers=[module.fc]

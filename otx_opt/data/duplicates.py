@@ -2,12 +2,13 @@
 
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
 
-from otx_opt.data.images import open_picture
+from otx_opt.data.images import largest_deep_value, open_picture
 from otx_opt.entities.dataset import DatasetItemEntity
 
 Items = list[DatasetItemEntity]
@@ -29,7 +30,9 @@ class Signature(NamedTuple):
 
 
 def signature(item: DatasetItemEntity) -> Signature:
-    picture = open_picture(item.media, draft_size=64)
+    # A 16-bit file that uses few of its bits would come out black, like every other.
+    largest = largest_deep_value(item.media) if isinstance(item.media, Path) else None
+    picture = open_picture(item.media, draft_size=64, bit_depth=max((largest or 2**15).bit_length(), 8))
     pixels = np.asarray(picture)
     grey = Image.fromarray(picture.mean(0)) if isinstance(picture, np.ndarray) else picture.convert("F")
     pattern = np.asarray(grey.resize(_THUMBNAIL, Image.Resampling.BILINEAR)).ravel()

@@ -103,7 +103,7 @@ class OpenVino(Format):
     def _graph(self) -> ov.Model:
         """Any batch fits it, so that it can be calibrated one image at a time."""
         network = self.source.network
-        return convert(network.torch_module.eval(), network.example_input(2), [-1, *self.shape[1:]])
+        return convert(network.module.eval(), network.example_input(2), [-1, *self.shape[1:]])
 
     def _saving(self, graph: ov.Model) -> Save:
         if graph.input(0).partial_shape != ov.PartialShape(self.shape):

@@ -85,7 +85,8 @@ def _save_and_score(job: Job, parent: ModelEntity | None) -> None:
         ir, model = entity_model(parent, BASELINE_FOLDER), job.runtime.stored_in(parent, BASELINE_FOLDER)
     else:
         ir, model = to_openvino(job.problem, job.network), finished_for(job.runtime, job.problem, job.network)
-    preprocessing = Description.read(ir).preprocessing if parent else job.network.preprocessing
+    own = job.network.preprocessing  # the bit depth belongs to the data, and not to a model
+    preprocessing = Description.read(ir).preprocessing.changed(bit_depth=own.bit_depth) if parent else own
     description = Description(job.problem.name, job.data.label_schema, preprocessing)
     with atomic_path(job.workspace.candidate_folder(BASELINE)) as staging:
         store.save(model, description, staging, ir)

@@ -26,7 +26,7 @@ from otx_opt.task.raw_outputs import one_or_all
 class FinishedModule(nn.Module):
     def __init__(self, problem: Problem, network: Network) -> None:
         super().__init__()
-        self.raw = network.torch_module
+        self.raw = network.module
         self._finish = lambda raw: problem.finish_tensors(network, raw)
         self.eval()
 

@@ -81,10 +81,6 @@ class Network:
     """False for a model that came as an ONNX or IR file, which can only be quantized."""
 
     @property
-    def torch_module(self) -> nn.Module:
-        return self.module
-
-    @property
     def working_size(self) -> tuple[int, int]:
         """What the first layer reads."""
         return self.edits.resize.size if self.edits.resize else self.preprocessing.input_size
@@ -99,7 +95,7 @@ class Network:
 
     def sparse_weights(self) -> dict[str, nn.Parameter]:
         names = set(self.sparse)
-        return {name: each for name, each in self.torch_module.named_parameters() if name in names} if names else {}
+        return {name: each for name, each in self.module.named_parameters() if name in names}
 
     def sparsity(self) -> float:
         """The share of zeros in `sparse_weights`."""
@@ -131,9 +127,6 @@ class Network:
     def render(self, views: Sequence[View]) -> torch.Tensor:
         return torch.from_numpy(np.stack([view.render(self.preprocessing) for view in views]))
 
-    def example_output(self) -> np.ndarray:
-        return self.example_outputs()[0]
-
     def example_outputs(self) -> tuple[np.ndarray, ...]:
         try:
             return self.outputs(self.example_input().numpy())
@@ -144,7 +137,7 @@ class Network:
             ) from error
 
     def output_shape(self) -> tuple[int, ...]:
-        return self.example_output().shape
+        return self.example_outputs()[0].shape
 
     def resize_inside(self, size: tuple[int, int], crop_share: float) -> None:
         """The model still takes its input, and gives outputs of the same shape, but works on a smaller image."""
@@ -163,7 +156,7 @@ class Network:
 
     def _set_resize(self, resize: InnerResize | None) -> None:
         self.edits.resize, self.graph = resize, None
-        set_resize(self.torch_module, resize)
+        set_resize(self.module, resize)
 
     def adapt_to_input_size(self) -> bool:
         """Whether the module had to change to take its `working_size`. Raises if it cannot."""
@@ -171,7 +164,7 @@ class Network:
             self.output_shape()
         except InputError:
             self.edits.input_size, self.graph = self.working_size, None
-            resample_positions(self.torch_module, self.working_size)
+            resample_positions(self.module, self.working_size)
             self.output_shape()
             return True
         return False
@@ -182,7 +175,7 @@ class Network:
 
     def outputs(self, batch: np.ndarray) -> tuple[np.ndarray, ...]:
         with torch.no_grad():
-            return tuple(each.numpy() for each in all_of(self.torch_module.eval()(torch.from_numpy(batch))))
+            return tuple(each.numpy() for each in all_of(self.module.eval()(torch.from_numpy(batch))))
 
     def with_preprocessing(self, preprocessing: Preprocessing) -> Self:
         """The same weights."""
@@ -191,18 +184,18 @@ class Network:
 
     def use_fast_layout(self) -> None:
         """Convolutions run faster on channels-last weights, whose outputs a forward() with `view` cannot take."""
-        self.torch_module.to(memory_format=torch.channels_last)
+        self.module.to(memory_format=torch.channels_last)
         try:
             with torch.no_grad():
-                self.torch_module.eval()(self.example_input(2))
+                self.module.eval()(self.example_input(2))
         except RuntimeError:
-            self.torch_module.to(memory_format=torch.contiguous_format)
+            self.module.to(memory_format=torch.contiguous_format)
 
     def calls(self, kinds: Any = nn.Conv2d | nn.Linear) -> list[Call]:
         """Runs one image, and returns each call of such a module in the order that they end."""
         found: list[Call] = []
         with ExitStack() as watchers:
-            for name, layer in self.torch_module.named_modules():
+            for name, layer in self.module.named_modules():
                 if isinstance(layer, kinds):
                     watchers.enter_context(
                         layer.register_forward_hook(
@@ -224,7 +217,7 @@ class Network:
     def export(self) -> ov.Model:
         """The model for one image at a time. Callers that change it take a clone."""
         if self.graph is None:
-            self.graph = convert(self.torch_module.eval(), self.example_input())
+            self.graph = convert(self.module.eval(), self.example_input())
         if self.graph.input(0).partial_shape != ov.PartialShape(self.preprocessing.input_shape):
             try:
                 self.graph.reshape(self.preprocessing.input_shape)
@@ -245,10 +238,6 @@ class ExportedNetwork(Network):
     @classmethod
     def of(cls, graph: ov.Model, preprocessing: Preprocessing, **fields: Any) -> Self:
         return cls(nn.Module(), preprocessing, graph=graph, **fields)
-
-    @property
-    def torch_module(self) -> nn.Module:
-        raise InputError("This step needs a PyTorch model, and the job's model is an ONNX or IR file.")
 
     def example_outputs(self) -> tuple[np.ndarray, ...]:
         return self.outputs(self.example_input().numpy())

@@ -51,10 +51,10 @@ def load_into(network: Network, state: dict[str, Any]) -> None:
     """As `load_state`, for a network that is to go on training as it was stored."""
     if "nncf_config" in state:
         if not hasattr(network.module, QUANTIZERS):
-            network.edits = load_state(network.torch_module, state)
-        with_quantizers(network.torch_module, state["nncf_config"], state["state_dict"] | state["quantizers"])
+            network.edits = load_state(network.module, state)
+        with_quantizers(network.module, state["nncf_config"], state["state_dict"] | state["quantizers"])
     else:
-        network.edits = load_state(network.torch_module, state)
+        network.edits = load_state(network.module, state)
     network.features, network.sparse, network.graph = state["features"], state["sparse"], None
 
 

@@ -49,6 +49,7 @@ def conclude(job: Job, preset: str, *, out_of_time: bool, scored_test_sets: Coll
         candidate.on_front = candidate.name in front
         candidate.kept = candidate is not accepted and candidate.name in kept
 
+    note_unprotected_classes(job)  # a new head has had no original to tell by until now
     if out_of_time:
         job.control.note("The time limit ended the search.")
     smaller = [each.name for each in standings if each.is_from_search]

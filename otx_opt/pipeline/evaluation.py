@@ -9,7 +9,8 @@ from otx_opt.entities.environment import OptimizationParameters, TaskEnvironment
 from otx_opt.gate.evaluator import Evaluator, targets_of
 from otx_opt.job.control import Control
 from otx_opt.network.finishing import to_openvino
-from otx_opt.pipeline.loading import load_inputs, settled_preprocessing, with_changes
+from otx_opt.pipeline.loading import load_inputs
+from otx_opt.pipeline.preprocessing_check import settle_preprocessing, with_changes
 from otx_opt.runtimes.ir import Description
 from otx_opt.runtimes.openvino import CompiledModel
 from otx_opt.task.problem import Problem
@@ -27,9 +28,7 @@ def score_as_it_stands(
     evaluator = Evaluator(type(problem), ImageLoader(), control)
     steering = (Subset.VALIDATION, Subset.TRAINING, Subset.NONE)
     if sample := [item for each in steering for item in shuffled(inputs.dataset.get_subset(each).items)]:
-        network = with_changes(
-            network, control, *settled_preprocessing(problem, environment, inputs, evaluator, sample)
-        )
+        network = with_changes(network, control, *settle_preprocessing(problem, environment, inputs, evaluator, sample))
     run = CompiledModel(to_openvino(problem, network)).outputs
     outputs = evaluator.outputs(run, Description(problem.name, labels, network.preprocessing), items, "Scoring")
     metric = problem.metric_named(environment.hyper_parameters.job.metric, labels)

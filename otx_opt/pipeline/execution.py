@@ -112,14 +112,10 @@ def _run_timeline(recipe: Recipe, stages: Sequence[Stage], job: Job) -> bool:
         OneShot(job).apply(recipe.timeline, recipe.max_epochs)
         return True
 
-    hooks = [
-        Timeline(recipe.timeline, recipe.max_epochs),
-        *(hook for modifier in modifiers for hook in modifier.hooks()),
-    ]
-    targets = [each.target_epoch for each in recipe.timeline if each.target_epoch is not None]
-    runner = _runner(
-        job, name, hooks + ([BestCheckpoints(recipe.timeline)] if recipe.max_epochs else []), recipe.max_epochs
-    )
+    timeline, epochs = recipe.timeline, recipe.max_epochs
+    hooks = [Timeline(timeline, epochs), *(hook for modifier in modifiers for hook in modifier.hooks())]
+    targets = [each.target_epoch for each in timeline if each.target_epoch is not None]
+    runner = _runner(job, name, hooks + ([BestCheckpoints(timeline)] if epochs else []), epochs)
     runner.seconds_kept_back = 3 * job.control.baseline_seconds
     runner.ends_in_order = True
     runner.run()

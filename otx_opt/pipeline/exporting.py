@@ -29,7 +29,7 @@ def add_exports(job: Job, report: Report) -> None:
         except JobCancelled:
             raise
         except Exception as error:  # each exporter has its own
-            job.control.note(f"The {options.format} export failed. {first_line(error)}")
+            job.control.note(f"The {options.format} export failed. {first_line(error)}", key=True)
             continue
         if any(each.name == record.name for each in report.exports):
             record.name += f"-{len(report.exports) + 1}"

@@ -2,7 +2,6 @@
 
 import math
 import tempfile
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,17 +10,14 @@ import numpy as np
 import torch
 
 from otx_opt.data.images import open_picture
-from otx_opt.entities.dataset import DatasetEntity, DatasetItemEntity
+from otx_opt.entities.dataset import DatasetEntity
 from otx_opt.entities.environment import ModelTemplate, TaskEnvironment
 from otx_opt.entities.preprocessing import Preprocessing
 from otx_opt.errors import InputError
-from otx_opt.gate.evaluator import Evaluator
-from otx_opt.job.control import Control
 from otx_opt.network.checkpoint import find_checkpoint, network_in
 from otx_opt.network.edits import Edits
 from otx_opt.network.network import Network
 from otx_opt.network.storage import restore_network
-from otx_opt.pipeline.preprocessing_check import Changes, PreprocessingCheck, usual_bit_depth
 from otx_opt.recipe.recipe import Recipe
 from otx_opt.task.problem import Problem
 
@@ -96,13 +92,13 @@ def _with_new_head(problem: Problem, stored: Network, own_model: Any, classes: i
     if own_model is None and (source is None or stored.edits != Edits(resize=stored.edits.resize)):
         raise InputError("This model has other classes than the data, and cannot be given a new head.")
     with tempfile.TemporaryDirectory() as folder:
-        torch.save(stored.torch_module.state_dict(), file := Path(folder, "weights.pth"))
+        torch.save(stored.module.state_dict(), file := Path(folder, "weights.pth"))
         network = problem.load_network(
             ModelTemplate(f"{source}:{name}" if own_model is None else own_model, file), classes
         )
     stored.resize_outside()
     network.preprocessing, network.has_own_preprocessing, network.shorter_side = stored.preprocessing, True, None
-    weights = dict(network.torch_module.named_parameters())
+    weights = dict(network.module.named_parameters())
     network.sparse = [name for name in stored.sparse if name in weights and not weights[name].all()]
     return network
 
@@ -123,7 +119,7 @@ def _fit(
             dataset, network.shorter_side, network.largest_size
         )
         network.notes.append(
-            f"Images are stretched to {height}x{width}, which suits their typical shape. "
+            f"The input size is {height}x{width}, which suits the images' typical shape. "
             "Set preprocessing.input_size if the model will run at another size."
         )
     network.preprocessing = network.preprocessing.overridden(overrides)
@@ -154,35 +150,3 @@ def _typical_size(dataset: DatasetEntity, bounds: tuple[int, int], largest: tupl
     sides *= min(1, *largest / sides) if largest else 1
     height, width = (_STRIDE * max(round(side / _STRIDE), 1) for side in sides)
     return height, width
-
-
-def settled_preprocessing(
-    problem: Problem,
-    environment: TaskEnvironment,
-    inputs: Inputs,
-    evaluator: Evaluator,
-    items: Sequence[DatasetItemEntity],
-) -> tuple[Changes, str | None]:
-    """What the images show should change in the network's preprocessing, and a note about it."""
-    network, options, template = inputs.network, environment.hyper_parameters, environment.model_template
-    if not options.job.check_preprocessing or isinstance(open_picture(items[0].media), np.ndarray):
-        return {}, None
-    if inputs.has_new_head or inputs.trains:  # it will learn whatever it is given
-        depth = None if inputs.stored_preprocessing or options.preprocessing.bit_depth else usual_bit_depth(items)
-        if depth in (None, 16):
-            return {}, None
-        return {
-            "bit_depth": depth
-        }, f"The 16-bit images use only {depth} bits, so preprocessing.bit_depth={depth} is used."
-    # A library's config holds for the library's own weights. Whoever trained others may have chosen otherwise.
-    is_users = template.weights is not None or network.architecture.get("source") == "python"
-    is_assumed = not inputs.stored_preprocessing and (not network.has_own_preprocessing or is_users)
-    is_as_made = inputs.stored_preprocessing == network.preprocessing
-    given = {} if is_as_made else options.preprocessing.model_dump(exclude_none=True)
-    return PreprocessingCheck(problem, network, options.job.metric, evaluator, items, given).run(is_assumed=is_assumed)
-
-
-def with_changes(network: Network, control: Control, changes: Changes, note: str | None) -> Network:
-    if note:
-        control.note(note, key=True)
-    return network.with_preprocessing(network.preprocessing.changed(**changes)) if changes else network

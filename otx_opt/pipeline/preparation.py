@@ -32,7 +32,8 @@ from otx_opt.network.network import Network
 from otx_opt.network.quantizers import QUANTIZERS
 from otx_opt.pipeline.conclusion import note_unprotected_classes, seconds_to_conclude
 from otx_opt.pipeline.execution import check_recipe
-from otx_opt.pipeline.loading import load_inputs, settled_preprocessing, with_changes
+from otx_opt.pipeline.loading import load_inputs
+from otx_opt.pipeline.preprocessing_check import settle_preprocessing, with_changes
 from otx_opt.recipe.composition import continued
 from otx_opt.recipe.recipe import Recipe
 from otx_opt.runtimes.base import Runtime
@@ -124,7 +125,7 @@ def open_job(
             for export in options.job.exports:
                 check_export_options(job, export)
             sample = shuffled([splits.validation[place] for place in splits.independent]) + splits.train
-            settle = partial(settled_preprocessing, problem, environment, inputs, Evaluator.of(job), sample)
+            settle = partial(settle_preprocessing, problem, environment, inputs, Evaluator.of(job), sample)
             job.network = job.start = with_changes(network, control, *workspace.remember("preprocessing", settle))
             yield job
         except InputError:
@@ -217,7 +218,8 @@ def _say_what_was_found(control: Control, network: Network, dataset: DatasetEnti
     if splits.validation_set_aside:
         control.note(
             f"There is no validation split, so {len(splits.validation)} training images were set aside. "
-            "A model that was trained on this data has probably seen them, and may lose more on new images."
+            "A model that was trained on this data has probably seen them, and may lose more on new images.",
+            key=True,
         )
 
 

@@ -129,7 +129,7 @@ class OneShot(Loop):
 
     @property
     def module(self) -> nn.Module:
-        return self._job.network.torch_module
+        return self._job.network.module
 
     def apply(self, timeline: Sequence[ScheduledHook], length: int, *, check_only: bool = False) -> None:
         self.step = self.length = length

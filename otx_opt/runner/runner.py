@@ -70,7 +70,7 @@ class Runner(Loop):
 
     @property
     def module(self) -> nn.Module:
-        return self.job.network.torch_module
+        return self.job.network.module
 
     @property
     def is_main(self) -> bool:

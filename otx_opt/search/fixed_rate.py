@@ -45,7 +45,7 @@ class _Trials(Hook):
         self._job, self._options, self._students = job, options, Students(job, options)
         self._shrinker = self._students.shrinker
         self._first_layer = job.network.calls()[0].name
-        outside = operations_outside(options, job.network.torch_module, job.network.example_input())
+        outside = operations_outside(options, job.network.module, job.network.example_input())
         self._outside = {each.path for each in outside}
         self._shrinker.groups = list(filter(self._may_prune, self._shrinker.groups))
         if not self._shrinker.groups:
@@ -87,7 +87,7 @@ class _Trials(Hook):
     def _may_prune(self, group: ChannelGroup) -> bool:
         options = self._options
         for member in group.members:
-            layer: Any = self._job.network.torch_module.get_submodule(member.layer)
+            layer: Any = self._job.network.module.get_submodule(member.layer)
             downsamples = max(getattr(layer, "stride", (1,))) > 1 and member.layer != self._first_layer
             if (
                 not member.reads

@@ -86,6 +86,13 @@ def test_the_bits_that_16_bit_files_use_are_found(reader, true_score, tmp_path, 
     assert "preprocessing.bit_depth=14" in caplog.text
 
 
+def test_an_entitys_original_reads_16_bit_files_as_its_candidates_do(reader, digits, tmp_path):
+    first = otx_opt.optimize(reader, digits, max_drop=10, options=RIGHT)
+    deep = write_digits(tmp_path, lambda grey: (grey * (2**12 - 1)).astype(np.uint16))
+    again = otx_opt.optimize(reader, deep, weights=first, max_drop=10).report
+    assert again.baseline.score == pytest.approx(first.report.baseline.score, abs=1)
+
+
 def test_the_size_of_a_module_without_a_config_is_found(reader, digits):
     pooled = nn.Sequential(*reader[:3], nn.AdaptiveMaxPool2d(8), *reader[3:]).eval()
     options = {"preprocessing": {"mean": 0.5, "std": 0.5}}

@@ -174,5 +174,5 @@ def test_own_dataset_of_images_without_a_validation_split(model):
     pairs = [(tiny.picture(index % 3, random), index % 3) for index in range(90)]
     entity = otx_opt.optimize(model, pairs, max_drop=6, options=tiny.OPTIONS)
     assert (entity.report.data.train, entity.report.data.validation) == (72, 18)
-    assert any("probably seen" in note for note in entity.report.notes)
+    assert any("probably seen" in note for note in entity.report.key_notes)
     assert next(otx_opt.predict(entity, [tiny.picture(1, random, spread=0)]))["label"] == "1"

@@ -232,3 +232,10 @@ def test_numbers_in_names_are_not_indices(tmp_path):
     (tmp_path / "classes.txt").write_text("0 1\n1 2\n2 0")
     with pytest.raises(InputError, match="either could be the index"):
         read_labels(tmp_path / "classes.txt", ["0", "1", "2"])
+
+
+def test_dark_16_bit_images_are_not_all_taken_for_one(folder):
+    for file in folder.rglob("*.png"):
+        Image.fromarray(np.asarray(Image.open(file).convert("L"), np.uint16) // 2).save(file)
+    made = splits(read(folder))
+    assert (len(made.train), len(made.independent)) == (15, 6)

@@ -49,7 +49,7 @@ def _sound_pairs(network: Network, pairs: Sequence[Pair], expected: np.ndarray) 
 
 
 def _fold(network: Network, pairs: Sequence[Pair]) -> None:
-    module: Any = network.torch_module
+    module: Any = network.module
     for convolution, name in pairs:
         layer, norm = module.get_submodule(convolution), module.get_submodule(name)
         statistics = (norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias)

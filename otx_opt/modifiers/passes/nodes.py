@@ -76,7 +76,7 @@ def nodes_of(network: Network, options: Pass) -> list[Node]:
 @torch.no_grad()
 def check_nodes(job: Job, options: Pass) -> None:
     """Refuses a graph that is not the model, and names the weights that no node has."""
-    module, images = job.network.torch_module.eval(), job.network.example_input()
+    module, images = job.network.module.eval(), job.network.example_input()
     nodes = nodes_of(job.network, options)
     if options.style == "graph" and not options.cf_args:
         traced = graph_of(module, {}).forward(inner_input(module, images))
@@ -97,7 +97,7 @@ def check_nodes(job: Job, options: Pass) -> None:
 @torch.no_grad()
 def watch_nodes(network: Network, options: Pass, batches: Iterable[Tensor], watch: Watch) -> None:
     """Calls `watch` with each node, its inputs and its output."""
-    module = network.torch_module.eval()
+    module = network.module.eval()
     if hasattr(module, QUANTIZERS):
         raise InputError("A pass cannot follow quantization-aware training. Put it in an earlier stage.")
     with ExitStack() as stack:
@@ -117,9 +117,9 @@ def changing(job: Job) -> Iterator[Network]:
     """Yields a plain copy of the job's network, which takes its place. Its `simulation` is then put in again."""
     revision = "pass-" + hashlib.sha256(job.network.revision.encode()).hexdigest()[:12]
     network = job.network.cloned(revision, simulation=list(job.network.simulation))
-    clear_simulation(network.torch_module)
+    clear_simulation(network.module)
     yield network
-    apply_simulation(network.torch_module, network.simulation)
+    apply_simulation(network.module, network.simulation)
     job.network = network
 
 

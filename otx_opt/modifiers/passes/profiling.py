@@ -156,7 +156,7 @@ class ProfileStatistics(Pass):
 
         for node in self.nodes(job):
             for name in node.parameters if self._is_among(node, self.target_weight_nodes) else ():
-                add(node, name, network.torch_module.get_parameter(f"{node.layer}.{name}"), None)
+                add(node, name, network.module.get_parameter(f"{node.layer}.{name}"), None)
         if self.activation_statistics:
             images = job.data.training_inputs(count, network.preprocessing, "Profiling statistics")
             watch_nodes(network, self, map(torch.from_numpy, images), watch)

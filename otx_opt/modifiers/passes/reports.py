@@ -34,7 +34,7 @@ def node_metadata(job: Job, options: Pass) -> dict[str, dict[str, Any]]:
 def graph_text(job: Job, options: Pass) -> str:
     from otx_opt.network.simulation import graph_of
 
-    nodes, module = options.nodes(job), job.network.torch_module
+    nodes, module = options.nodes(job), job.network.module
     rows = [(each.name, each.operation, each.output_shape, f"{each.macs:,}") for each in nodes]
     parts = [
         as_table(("Node", "Operation", "Output", "MACs"), rows),

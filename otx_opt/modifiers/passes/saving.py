@@ -94,7 +94,7 @@ class LoadMaseGraph(Pass):
             checkpoint = read_checkpoint(folder / _STATE_FILE)
             state, methods = checkpoint["model"], checkpoint["methods"]
         with changing(job) as network:
-            network.module = copy.deepcopy(job.start.torch_module)
+            network.module = copy.deepcopy(job.start.module)
             load_into(network, state)
             network.simulation, network.methods, network.statistics = state["simulation"], structural(methods), {}
         if (folder / METADATA_FILE).exists():

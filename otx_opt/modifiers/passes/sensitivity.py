@@ -36,7 +36,7 @@ _PLOT = """<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 860 {{ 44 + 18 *
 
 def report_sensitivity(job: Job, images: int, path: str) -> None:
     job = replace(job, network=job.network.cloned("float", simulation=[]))
-    keep_rounded_weights(job.network.torch_module)
+    keep_rounded_weights(job.network.module)
     graph = float_graph(job, job.network)
     quantized = quantize_graph(job, job.network, graph, QuantizationSettings(), _CALIBRATION_IMAGES)
     errors: dict[str, float] = defaultdict(float)

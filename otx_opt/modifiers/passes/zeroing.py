@@ -29,7 +29,7 @@ def prune(job: Job, options: Prune) -> None:
     layers = list(dict.fromkeys(str(node.layer) for node in nodes))
     if options.weight.sparsity:
         with changing(job) as network, torch.no_grad():
-            weights = {f"{layer}.weight": network.torch_module.get_parameter(f"{layer}.weight") for layer in layers}
+            weights = {f"{layer}.weight": network.module.get_parameter(f"{layer}.weight") for layer in layers}
             random = torch.Generator().manual_seed(job.options.job.seed)
             scores = {
                 name: each.abs() if options.weight.method == "l1-norm" else torch.rand(each.shape, generator=random)
@@ -50,7 +50,7 @@ def prune(job: Job, options: Prune) -> None:
         }
         with changing(job) as network:
             network.simulation.append({"type": "prune", "data": data})
-    module = job.network.torch_module
+    module = job.network.module
     rows = [
         (layer, round(float((module.get_parameter(f"{layer}.weight") == 0).float().mean()), 4), thresholds.get(layer))
         for layer in layers

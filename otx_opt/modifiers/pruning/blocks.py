@@ -15,7 +15,7 @@ def find_blocks(network: Network, groups: Sequence[ChannelGroup]) -> dict[str, l
 
     A block is an entry in a list of layers that still passes its input on once its weights are zeroed.
     """
-    module = network.torch_module
+    module = network.module
     inner = {}
     for name, container in module.named_modules():
         if isinstance(container, nn.Sequential | nn.ModuleList):
@@ -35,7 +35,7 @@ def find_blocks(network: Network, groups: Sequence[ChannelGroup]) -> dict[str, l
 
 def remove_blocks(network: Network, blocks: Sequence[str]) -> None:
     for block in blocks:
-        network.torch_module.set_submodule(block, RemovedBlock())
+        network.module.set_submodule(block, RemovedBlock())
         network.edits.record_removal(block)
         network.add_method("BLOCK_REMOVAL")
 

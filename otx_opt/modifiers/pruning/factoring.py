@@ -33,7 +33,7 @@ def find_factorable(network: Network) -> list[str]:
     ]
     trial = network.cloned("trial")
     for name in names:
-        trial.torch_module.set_submodule(name, FactoredConvolution(trial.torch_module.get_submodule(name), 1))
+        trial.module.set_submodule(name, FactoredConvolution(trial.module.get_submodule(name), 1))
     try:
         trial.output_shape()
     except Exception:  # a forward() that reads its layers' weights or sizes
@@ -105,7 +105,7 @@ def factor_layers(
 
     Returns each vertical convolution's weights for all of the original's input channels, to refit it by.
     """
-    module, verticals = network.torch_module, {}
+    module, verticals = network.module, {}
     for name, rank in ranks.items():
         weight, (columns, rows) = original.get_parameter(f"{name}.weight"), moments[name]
         outputs = kept.get((name, False), torch.arange(len(weight)))

@@ -59,12 +59,12 @@ def find_groups(network: Network) -> tuple[list[ChannelGroup], dict[str, str]]:
     gc.collect()  # the dependency graph holds a copy of the model in cycles, and the dry run makes two more
     sound = _sound_groups(network, groups)
     skipped |= {group.name: "an operation that depends on their number" for group in groups if group not in sound}
-    order = [name for name, _ in network.torch_module.named_modules()]
+    order = [name for name, _ in network.module.named_modules()]
     return sorted(sound, key=lambda group: order.index(group.name)), skipped
 
 
 def _coupled_groups(network: Network) -> tuple[list[ChannelGroup], dict[str, str]]:
-    module = copy.deepcopy(network.torch_module).eval().requires_grad_(True)
+    module = copy.deepcopy(network.module).eval().requires_grad_(True)
     names = {layer: name for name, layer in module.named_modules()}
     calls: dict[nn.Module, int] = defaultdict(int)
     for layer in names:
@@ -128,7 +128,7 @@ def _output_layers(graph: Any) -> set[Any]:
 
 def remove_channels(network: Network, groups: Sequence[ChannelGroup], removed: Mapping[str, Tensor]) -> Kept:
     """Shrinks `network` in place. All cuts to one side of a layer are made at once, since each shifts the rest."""
-    module = network.torch_module
+    module = network.module
     cuts: dict[tuple[str, bool], tuple[Member, set[int]]] = {}
     for group in groups:
         for member in group.members if len(removed.get(group.name, ())) else ():
@@ -191,7 +191,7 @@ def _cut_equals_mask(network: Network, groups: Sequence[ChannelGroup]) -> bool:
         remove_channels(cut, groups, removed)
         for group in groups:
             for reader in group.readers:
-                weight = masked.torch_module.get_parameter(f"{reader.layer}.weight")
+                weight = masked.module.get_parameter(f"{reader.layer}.weight")
                 weight.data[:, reader.channels[removed[group.name]].flatten()] = 0
         outputs, expected = (np.concatenate([each.ravel() for each in one.outputs(images)]) for one in (cut, masked))
     except Exception:  # whatever the user's forward() raises

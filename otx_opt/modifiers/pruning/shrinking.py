@@ -73,7 +73,7 @@ class Shrinker:
         study, times = self.rank(factorable), self._job.workspace.remember("layer-times", lambda: steady_profile(model))
         harms = [{name: harm.numpy() for name, harm in study[kind].items()} for kind in ("channel_harms", "rank_harms")]
         blocks = find_blocks(self._start, self.groups) if remove_blocks else {}
-        latency = LatencyModel(self._start.torch_module, self.groups, factorable, times)
+        latency = LatencyModel(self._start.module, self.groups, factorable, times)
         self.plans = make_plans(harms[0], harms[1], blocks, latency, self._options.alignment)
         return len(self.plans) > 1
 
@@ -106,7 +106,7 @@ class Shrinker:
     def shrink(self, name: str, size: tuple[int, int], level: int, *, zoomed: bool = False) -> Network:
         network, plan = self.resized(name, size, zoomed=zoomed), self.plans[level]
         if level:
-            original = (self._start if size == self._start.working_size else network.cloned("unpruned")).torch_module
+            original = (self._start if size == self._start.working_size else network.cloned("unpruned")).module
             removed = {group: self._orders[group][width:] for group, width in plan.widths.items()}
             kept = remove_channels(network, self.groups, removed)
             remove_blocks(network, plan.removed_blocks)
@@ -117,7 +117,7 @@ class Shrinker:
             if self._can_walk:
                 batches = (network.render(batch) for batch in self._views(0, self._images))
                 step = partial(self._job.control.step, "Refitting layers")
-                Refit(network.torch_module, original, kept, verticals).run(batches, step)
+                Refit(network.module, original, kept, verticals).run(batches, step)
         self._fit_head(network)
         return network
 
@@ -130,7 +130,7 @@ class Shrinker:
     @cached_property
     def _can_walk(self) -> bool:
         try:
-            Walk(self._start.torch_module, self._start.example_input(_BATCH))
+            Walk(self._start.module, self._start.example_input(_BATCH))
         except Exception as error:  # torch.export raises many kinds
             self._job.control.note(f"Only the last layer is refitted, because torch.export fails: {first_line(error)}")
             return False
@@ -148,7 +148,7 @@ class Shrinker:
 
     def _study(self, factorable: list[str]) -> dict[str, Any]:
         """The order is chosen on one half of the images and its harm measured on the other, to avoid overfitting."""
-        module, count = self._start.torch_module, max(self._images // (2 * _BATCH), 3)
+        module, count = self._start.module, max(self._images // (2 * _BATCH), 3)
         layers = {reader.layer for group in self.groups for reader in group.readers} | {*factorable}
         loss = partial(self._job.problem.distillation_loss, self._start, temperature=self._options.distil.temperature)
         at_once = max(int(_STUDY_BYTES / self._start.activation_bytes()), 1)
@@ -187,7 +187,7 @@ class Shrinker:
             views = self._views(self._images, count)
             for batch in self._job.control.track("Refitting the head", views, count // _BATCH):
                 wanted = torch.from_numpy(self._job.teacher.answers(batch).outputs[0])
-                network.torch_module(network.render(batch))
+                network.module(network.render(batch))
                 fit.add(head.inputs, wanted.view(head.outputs.shape), most_rows=wanted.numel())
             fit.apply()
 

@@ -66,7 +66,7 @@ class ClassificationTask(BaseTask):
         return LOADER.rebuild(architecture, own_model)
 
     def count_classes(self, network: Network) -> int:
-        outputs = network.example_output()
+        outputs = network.example_outputs()[0]
         if outputs.ndim != 2 or outputs.shape[1] < 2:
             raise InputError(
                 f"The model's output has the shape {outputs.shape}. A classifier gives one score for each of two or "
