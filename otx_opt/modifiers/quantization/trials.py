@@ -49,8 +49,8 @@ def best_int8(job: Job) -> tuple[Candidate | None, QuantizationSettings]:
 def judge_first(job: Job, settings: QuantizationSettings) -> None:
     if job.options.pot_parameters.preset == "Mixed":
         settings = settings.model_copy(update={"asymmetric_activations": True})
-    sidlehed = " with SidlehQuant" if job.runtime.runs_ir and quantizes_attention(job) else ""
-    _judge(job, "int8", None, settings, f"post-training INT8{sidlehed}")
+    smoothed = " with SmoothQuant" if job.runtime.runs_ir and quantizes_attention(job) else ""
+    _judge(job, "int8", None, settings, f"post-training INT8{smoothed}")
 
 
 def tune(job: Job, trials: Mapping[str, QuantizationSettings]) -> None:
@@ -90,8 +90,8 @@ def _judge(job: Job, name: str, parent: str | None, settings: QuantizationSettin
 def _idle_settings(job: Job, trials: Mapping[str, QuantizationSettings]) -> set[str]:
     """Those that change nothing for the runtime or the kind of model at hand."""
     if not job.runtime.runs_ir:
-        return {"asymmetric_activations", "channel_ranges", "bias_correction", "sidleh_quant_alpha"}
-    idle = {"asymmetric_activations"} if quantizes_attention(job) else {"sidleh_quant_alpha"}
+        return {"asymmetric_activations", "channel_ranges", "bias_correction", "smooth_quant_alpha"}
+    idle = {"asymmetric_activations"} if quantizes_attention(job) else {"smooth_quant_alpha"}
     best, is_asked = best_trial(job), any(trial.channel_ranges for trial in trials.values())
     if best and is_asked and not gains_from_channel_ranges(job.gate.store.unfinished(best.name)):
         idle.add("channel_ranges")
