@@ -21,9 +21,9 @@ from otx_opt.data.splits import make_splits
 from otx_opt.entities.report import InferencePrecision
 from otx_opt.plugins import TASKS
 from otx_opt.runtimes.base import Deployment
-from otx_opt.runtimes.ir import save_model
+from otx_opt.runtimes.ir import save_model, stages_of
 from otx_opt.runtimes.openvino import OPENVINO, CompiledModel
-from otx_opt.runtimes.timing import Timer, Timing
+from otx_opt.runtimes.timing import Timer, Timing, Workload
 
 PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
 CALIBRATION_IMAGES = 300
@@ -128,12 +128,15 @@ class Bench:
     ) -> list[tuple[Timing, InferencePrecision]]:
         """Each at its faster precision, interleaved, on validation images. Speed-ups are over the first."""
         steps, precisions = otx_opt.Description.read(graphs[0]).preprocessing, OPENVINO.precisions()
-        ways, images = [], []
+        ways, work = [], []
         for graph in graphs:
             own = steps.changed(input_size=list(graph.input(0).shape)[2:])
             ways += [Deployment(OPENVINO, graph, each) for each in precisions]
-            images += [list(self._loader.inputs(self.splits.validation[:8], own))] * len(precisions)
-        timings = iter(Timer().compare(ways, seconds, images=images))
+            # A cascade gets every validation image as one path, and so their plain mean, whatever the job worked out.
+            branches = len(stages_of(graph)) > 1
+            images = list(self._loader.inputs(self.splits.validation[: None if branches else 8], own))
+            work += [Workload(images, [0] * len(images) if branches else ())] * len(precisions)
+        timings = iter(Timer().compare(ways, seconds, work=work))
         fastest = [max(((next(timings), each) for each in precisions), key=lambda way: way[0].speedup) for _ in graphs]
         return [(replace(each, speedup=each.speedup / fastest[0][0].speedup), way) for each, way in fastest]
 

@@ -73,6 +73,8 @@ from .runner.hook import Hook as Hook
 from .runtimes.ir import Description as Description
 from .runtimes.ir import model_api_labels as model_api_labels
 from .runtimes.ir import read_model as read_model
+from .task.cascading import Backbone as Backbone
+from .task.cascading import Cascading as Cascading
 from .task.interface import IOptimizationTask as IOptimizationTask
 from .task.metric import Deviation as Deviation
 from .task.metric import Metric as Metric

@@ -1,7 +1,12 @@
 # otx-opt optimize --preset fastest --time-limit 15m --model timm:resnet18.a1_in1k --data DIR --out OUT
-_base_: nncf_quantization_pruning.yaml
-description: INT8 and pruning, and may also shrink the image inside the model and remove residual blocks.
+_base_: _int8_with_room.yaml
+description: INT8, pruning, a smaller image inside the model, fewer blocks and, for a classifier, a cascade.
 stages:
+  cascade:
+    weight: 20
+    modifiers:
+      cascade: {}
   search:
+    weight: 20
     modifiers:
       pruning_search: {lower_resolution: true, remove_blocks: true}

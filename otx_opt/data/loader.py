@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
 
 import numpy as np
 
@@ -56,21 +55,23 @@ class View:
     smallest_area: float
     flip: bool
     bit_depth: int = 16
+    _size: tuple[int, int] | None = field(default=None, repr=False)
     _rendered: tuple[Preprocessing, np.ndarray] | None = field(default=None, repr=False)
 
-    @cached_property
-    def picture(self) -> Picture:
-        return open_picture(self.item.media, bit_depth=self.bit_depth)
+    @property
+    def is_repeatable(self) -> bool:
+        """Once rendered. A ready tensor may come out of its dataset differently each time."""
+        return self._size is not None
 
     def region(self, preprocessing: Preprocessing) -> Region:
-        """Ready tensors stay whole: their dataset does its own augmentation."""
-        picture, random = self.picture, np.random.default_rng(self.seed)
-        if isinstance(picture, np.ndarray):
+        """Once rendered. Ready tensors stay whole: their dataset does its own augmentation."""
+        if self._size is None:
             return Region()
-        bounds = window(picture.size, preprocessing) if preprocessing.resize == "letterbox" else Region()
+        (own_width, own_height), random = self._size, np.random.default_rng(self.seed)
+        bounds = window(self._size, preprocessing) if preprocessing.resize == "letterbox" else Region()
         widest, highest = width, height = bounds.right - bounds.left, bounds.bottom - bounds.top
         if preprocessing.resize == "crop":
-            aspect = preprocessing.input_size[1] / preprocessing.input_size[0] * picture.height / picture.width
+            aspect = preprocessing.input_size[1] / preprocessing.input_size[0] * own_height / own_width
             width, height = min(1, aspect), min(1, 1 / aspect)
         scale, skew = math.sqrt(random.uniform(self.smallest_area, 1)), math.exp(random.uniform(-0.1, 0.1))
         width, height = min(widest, width * scale * skew), min(highest, height * scale / skew)
@@ -78,11 +79,16 @@ class View:
         return Region(left, top, left + width, top + height, self.flip and random.random() < 0.5)
 
     def render(self, preprocessing: Preprocessing) -> np.ndarray:
-        if isinstance(self.picture, np.ndarray):
-            return to_pixels(self.picture, preprocessing)
-        if self._rendered is None or self._rendered[0] != preprocessing:
-            self._rendered = preprocessing, region_pixels(self.picture, self.region(preprocessing), preprocessing)
-        return normalize(self._rendered[1], preprocessing)
+        """It keeps the crop's pixels and not the photo, so that memory follows the input size."""
+        if self._rendered is None or (self.is_repeatable and self._rendered[0] != preprocessing):
+            picture = open_picture(self.item.media, bit_depth=self.bit_depth)
+            if isinstance(picture, np.ndarray):
+                self._rendered = preprocessing, picture
+            else:
+                self._size = picture.size
+                self._rendered = preprocessing, region_pixels(picture, self.region(preprocessing), preprocessing)
+        pixels = self._rendered[1]
+        return normalize(pixels, preprocessing) if self.is_repeatable else to_pixels(pixels, preprocessing)
 
 
 def _start(random: np.random.Generator, length: float, earliest: float, room: float) -> float:

@@ -135,6 +135,8 @@ class JobParameters(Options):
     """Further files to make of the result. Each is scored in its own runtime and held to the budget."""
     latency_target_ms: float | None = Field(None, gt=0)
     """Return the most accurate model that is this fast. The budget then holds only if it is set too."""
+    cascade: bool = True
+    """Let `fastest` put a small model in front of a classifier, to answer the images that it is sure of."""
     check_preprocessing: bool = True
     """Try the usual alternatives on a sample. Take one that clearly beats an assumption; stop if one beats yours."""
     seed: int = Field(0, ge=0, lt=2**32)

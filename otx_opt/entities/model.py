@@ -50,6 +50,7 @@ class OptimizationMethod(IntEnum):
     SPARSITY = 6
     LAYER_FUSION = 7
     SIMULATION = 8
+    CASCADE = 9
 
 
 @dataclass

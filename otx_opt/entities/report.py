@@ -1,5 +1,6 @@
 """What a job measured: the content of report.json. Scores and drops are points on a 0-100 scale."""
 
+from collections.abc import Sequence
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field, model_validator
@@ -36,12 +37,40 @@ class SearchStep(BaseModel, frozen=True):
     """Of distillation."""
 
 
+class Borrowed(BaseModel, frozen=True):
+    """A pretrained backbone from a hub, fitted to the job's classes. It serves only as a stage of a cascade."""
+
+    model: str
+    rounds: int = 0
+    """Of training."""
+
+
+class CascadeStage(BaseModel, frozen=True):
+    candidate: str
+    gain: float = 1
+    """The factor that brings its outputs to the scale of the original's."""
+    threshold: float | None = None
+    """It answers an image if its confidence reaches this. The last stage has none, and answers all that is left."""
+
+
+class CascadePath(BaseModel):
+    """The images that one stage of a cascade answers."""
+
+    stage: str
+    share: float
+    """Of the validation images."""
+    latency_ms: float
+    """With that of the stages before it."""
+
+
 class Details(BaseModel):
     """The settings that a candidate was made with, where its parent's do not say it all."""
 
     quantization: QuantizationSettings | None = Field(None, exclude_if=lambda value: value is None)
     float_layers: list[str] = Field(default=[], exclude_if=lambda value: not value)
     search: SearchStep | None = Field(None, exclude_if=lambda value: value is None)
+    borrowed: Borrowed | None = Field(None, exclude_if=lambda value: value is None)
+    stages: list[CascadeStage] = Field(default=[], exclude_if=lambda value: not value)
 
 
 class Candidate(Figures):
@@ -81,6 +110,8 @@ class Candidate(Figures):
     """The drop to expect on unseen images; see gate/estimate.py."""
     speedup: float = 1
     speedup_interval: Interval = (1, 1)
+    paths: list[CascadePath] = []
+    """Of a cascade, whose `latency_ms` is their mean."""
     within_budget: bool = False
     on_front: bool = False
     kept: bool = False
@@ -101,6 +132,20 @@ class Candidate(Figures):
     @property
     def is_from_search(self) -> bool:
         return self.details.search is not None
+
+    @property
+    def is_plain(self) -> bool:
+        """It is the job's own model, compressed: neither a cascade nor a backbone that was borrowed for one."""
+        return not (self.details.stages or self.details.borrowed)
+
+    @property
+    def slowest_ms(self) -> float:
+        return max((each.latency_ms for each in self.paths), default=self.latency_ms)
+
+    def set_latency(self, latency_ms: float, path_factors: Sequence[float] = ()) -> None:
+        self.latency_ms = latency_ms
+        for path, factor in zip(self.paths, path_factors, strict=False):
+            path.latency_ms = factor * latency_ms
 
 
 class ClassScore(BaseModel):
@@ -140,6 +185,8 @@ class ExportRecord(BaseModel):
 
     name: str
     runtime: str
+    plain_candidate: str | None = None
+    """What it holds in place of a cascade, if it cannot branch."""
     within_budget: bool
     score: float
     drop: float
@@ -192,6 +239,10 @@ class Report(BaseModel):
     """Over the original at its best. None for a simulation, which says nothing about the simulated hardware."""
     speedup_over_fp32: float | None = None
     optimized: Figures | None
+    paths: list[CascadePath] = []
+    """If it is a cascade. The last is the slowest."""
+    plain_candidate: str | None = None
+    """If an accepted model is a cascade: the best that is not. weights.pth holds this one."""
     baseline: Figures
     """Its score is that in FP32, and its latency that at `baseline_precision`."""
     baseline_precision: str = "FP32"
@@ -215,11 +266,11 @@ class Report(BaseModel):
         self.speedup_over_fp32 = self.speedup and self.speedup * self.fp32_latency_ms / self.baseline.latency_ms
         return self
 
-    def lineage(self) -> list[Candidate]:
-        """The steps from the original to `candidate`, in order."""
+    def lineage(self, name: str | None = None) -> list[Candidate]:
+        """The steps from the original to `candidate`, or to another one, in order."""
         by_name = {candidate.name: candidate for candidate in self.candidates}
         steps: list[Candidate] = []
-        name = self.candidate
+        name = name or self.candidate
         while name in by_name:
             steps.insert(0, by_name[name])
             name = steps[0].parent
@@ -237,4 +288,5 @@ def figures_of(candidate: Candidate | None) -> dict[str, Any]:
         "expected_drop": candidate.expected_drop,
         "speedup": None if "SIMULATION" in candidate.methods else candidate.speedup,
         "optimized": Figures(**candidate.model_dump()),
+        "paths": candidate.paths,
     }

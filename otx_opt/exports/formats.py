@@ -1,12 +1,13 @@
 """How each format is written, and how its own runtime loads it."""
 
 import io
+import itertools
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import onnx
@@ -17,8 +18,9 @@ from otx_opt.entities.hyperparameters import ExportOptions
 from otx_opt.entities.report import InferencePrecision
 from otx_opt.errors import InputError, first_line
 from otx_opt.exports.photo_input import PHOTO_SHAPE, ir_taking_photos, onnx_taking_photos
-from otx_opt.exports.source import Source
+from otx_opt.exports.source import CascadeSource, Source
 from otx_opt.job.job import Job
+from otx_opt.modifiers.cascade.joining import joined_irs, joined_onnx
 from otx_opt.modifiers.quantization.onnx_qdq import quantize_onnx
 from otx_opt.modifiers.quantization.post_training import calibration_images, float_graph, quantize_graph
 from otx_opt.network.conversion import convert
@@ -27,6 +29,7 @@ from otx_opt.runtimes.base import Run
 from otx_opt.runtimes.ir import IR_FILES, Description, save_model
 from otx_opt.runtimes.onnxruntime import ONNX_FILE, ONNX_RUNTIME
 from otx_opt.runtimes.openvino import OPENVINO
+from otx_opt.task.cascading import Cascading
 from otx_opt.task.problem import Outputs
 from otx_opt.task.raw_outputs import all_of
 
@@ -42,6 +45,7 @@ class Format:
 
     file = ""
     package = "torch"
+    can_branch = False
 
     def versions(self) -> Iterator[Save]:
         """Ways to write it. A later one is tried only if the budget is missed."""
@@ -49,6 +53,20 @@ class Format:
 
     def load(self, folder: Path) -> Runs:
         raise NotImplementedError
+
+    def _of_stages(self, cascade: CascadeSource) -> list[Self]:
+        """A stage that was judged in float stays so."""
+        in_float = self.options.model_copy(update={"precision": "fp32"})
+        return [
+            replace(self, source=each, options=self.options if each.is_quantized else in_float)
+            for each in cascade.parts()
+        ]
+
+    @property
+    def _cascading(self) -> Cascading:
+        cascading = self.job.problem.cascading(self.job.data.label_schema)
+        assert cascading, "only a task with cascades has made one"
+        return cascading
 
     @property
     def runtime(self) -> str:
@@ -82,20 +100,30 @@ class Format:
 
 
 class OpenVino(Format):
-    file, package = IR_FILES[0], "openvino"
+    file, package, can_branch = IR_FILES[0], "openvino", True
 
     def versions(self) -> Iterator[Save]:
+        if not (cascade := self.source.cascade):
+            yield from map(self._saving, self._models())
+        elif cascade.whole is not None and self.options.precision == "int8":
+            yield self._saving(cascade.whole)
+        else:
+            parts = [next(each._models()) for each in self._of_stages(cascade)]
+            yield self._saving(joined_irs(parts, cascade.stages, self._cascading))
+
+    def _models(self) -> Iterator[ov.Model]:
         job, network, settings = self.job, self.source.network, self.source.settings
         is_plain = self.shape == list(network.preprocessing.input_shape)
         if self.options.precision != "int8":
-            yield self._saving(to_openvino(job.problem, network, None if is_plain else self._graph()))
+            yield to_openvino(job.problem, network, None if is_plain else self._graph())
         elif is_plain and self.source.int8 is not None:
-            yield self._saving(self.source.int8)
+            yield self.source.int8
         else:
+            job = replace(job, network=network) if network.is_borrowed else job
             graph = float_graph(job, network) if is_plain else self._graph()
             finer = settings.model_copy(update={"asymmetric_activations": True, "channel_ranges": True})
             for each in [settings] if settings == finer else [settings, finer]:
-                yield self._saving(to_openvino(job.problem, network, quantize_graph(job, network, graph, each)))
+                yield to_openvino(job.problem, network, quantize_graph(job, network, graph, each))
 
     def load(self, folder: Path) -> Runs:
         return OPENVINO.runs_of(OPENVINO.read(folder))
@@ -119,19 +147,29 @@ class OpenVino(Format):
 
 
 class Onnx(Format):
-    file, package = ONNX_FILE, "onnxruntime"
+    file, package, can_branch = ONNX_FILE, "onnxruntime", True
 
     def versions(self) -> Iterator[Save]:
+        if not (cascade := self.source.cascade):
+            yield from map(self._saving, self._models())
+            return
+        # A stage in float has one version, which goes with each version of the others.
+        parts: list[onnx.ModelProto] = []
+        for latest in itertools.zip_longest(*(each._models() for each in self._of_stages(cascade))):
+            parts = [each or parts[place] for place, each in enumerate(latest)]
+            yield self._saving(joined_onnx(parts, cascade.stages, self._cascading))
+
+    def _models(self) -> Iterator[onnx.ModelProto]:
         job, network, settings = self.job, self.source.network, self.source.settings
         model = to_onnx(job.problem, network, self.batch, self.dynamic_axes)
         if self.options.precision != "int8":
-            yield self._saving(model)
+            yield model
             return
         calibration = job.data.calibration(
             network.preprocessing, calibration_images(job, settings), lambda one: one.repeat(self.batch, 0)
         )
         for changes in ({}, {"overflow_fix": "enable"}, {"overflow_fix": "enable", "range_estimator": "minmax"}):
-            yield self._saving(quantize_onnx(model, network, calibration, settings.model_copy(update=changes)))
+            yield quantize_onnx(model, network, calibration, settings.model_copy(update=changes))
 
     def load(self, folder: Path) -> Runs:
         return ONNX_RUNTIME.runs_of(ONNX_RUNTIME.read(folder))

@@ -45,7 +45,25 @@ def check_export_options(job: Job, options: ExportOptions) -> None:
 
 
 def make_export(job: Job, source: Source, options: ExportOptions, folder: Path) -> ExportRecord:
-    """Fills `folder` only if the budget holds."""
+    """Fills `folder` only if the budget holds. Where a cascade cannot be exported, its best plain candidate is."""
+    if not (cascade := source.cascade):
+        return _make(job, source, options, folder)
+    own_size = options.image_size in (None, source.network.preprocessing.input_size) and not options.dynamic_size
+    if not FORMATS[options.format].can_branch:
+        obstacle = f"A {options.format} file cannot branch"
+    elif options.batch != 1 or not own_size:
+        obstacle = "A cascade takes one image at a time, of one size"
+    elif (
+        record := _make(job, replace(source, inference_precision=cascade.inference_precision), options, folder)
+    ).within_budget:
+        return record
+    else:
+        obstacle = f"In {record.runtime}, the cascade loses {record.drop:.2f} points"
+    job.control.note(f"{obstacle}, so the export holds the best plain candidate, {cascade.plain_name}.", key=True)
+    return _make(job, replace(source, cascade=None), options, folder, cascade.plain_name)
+
+
+def _make(job: Job, source: Source, options: ExportOptions, folder: Path, plain: str | None = None) -> ExportRecord:
     own = "int8" if source.is_quantized and "int8" in EXPORT_PRECISIONS[options.format] else "fp32"
     options = options.model_copy(update={"precision": options.precision or own})
     source = source.at_size(options.image_size, varies=options.dynamic_size)
@@ -65,7 +83,9 @@ def make_export(job: Job, source: Source, options: ExportOptions, folder: Path) 
         runs = kind.load(folder)
         _check_other_shapes(kind, runs["f32"])
         runs = {each: _one_at_a_time(run, kind.batch) for each, run in runs.items()}
-        deployed = Evaluator.of(job).as_deployed(runs, description, items, f"Scoring {name}")
+        deployed = Evaluator.of(job).as_deployed(
+            runs, description, items, f"Scoring {name}", branches=bool(source.cascade)
+        )
         outputs, further = deployed.get(precision, deployed["f32"]), reference.further_drops(deployed.values())
         worst = max(map(reference.drop, deployed.values()), key=lambda each: each.drop)
         holds = goal.allows(worst.drop, further)
@@ -73,6 +93,7 @@ def make_export(job: Job, source: Source, options: ExportOptions, folder: Path) 
         record = ExportRecord(
             name=name,
             runtime=kind.runtime,
+            plain_candidate=plain,
             within_budget=holds,
             score=score,
             drop=drop,
@@ -123,19 +144,20 @@ def _write_companions(kind: Format, description: Description, record: ExportReco
         "format": kind.options.format,
         "precision": kind.options.precision,
         "input_shape": kind.input_shape,
+        "is_cascade": kind.source.cascade is not None,
         "outputs": job.problem.output_names,
         "metric": job.metric.name,
         "baseline_score": job.gate.baseline.validation.score,
         "budget": job.gate.standings.goal.budget,
         "validation_images": len(job.data.splits.validation),
-        **record.model_dump(include={"runtime", "score", "drop", "drop_interval"}),
+        **record.model_dump(include={"runtime", "plain_candidate", "score", "drop", "drop_interval"}),
     }
     (folder / "export.json").write_text(json.dumps(content, indent=2, ensure_ascii=False), encoding="utf-8")
     (folder / "labels.txt").write_text("".join(f"{name}\n" for name in job.data.label_schema.names), encoding="utf-8")
     (folder / "predict.py").write_text(_script(kind, description, folder), encoding="utf-8")
     if kind.options.layout == "hub":
         (folder / "README.md").write_text(_model_card(content, kind), encoding="utf-8")
-        if (network := kind.source.network).is_editable:
+        if (network := kind.source.network).is_editable and not kind.source.cascade:
             weights = {name: tensor.contiguous().clone() for name, tensor in network.module.state_dict().items()}
             safetensors.torch.save_file(weights, folder / "model.safetensors")
 
@@ -157,7 +179,7 @@ def _script(kind: Format, description: Description, folder: Path) -> str:
 
 def _model_card(content: dict, kind: Format) -> str:
     """It holds no text of the user's: the classes are in labels.txt."""
-    methods = [method.lower() for method in kind.source.network.applied_methods]
+    methods = ["cascade"] if kind.source.cascade else [each.lower() for each in kind.source.network.applied_methods]
     header = {"library_name": kind.package, "tags": ["otx-opt", content["task"], content["precision"], *methods]}
     steps, (low, high) = content["preprocessing"], content["drop_interval"]
     made = (

@@ -27,13 +27,21 @@ _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 def onnx_taking_photos(model: onnx.ModelProto, steps: Preprocessing) -> onnx.ModelProto:
     front, joined = _front(steps), onnx.ModelProto()
     joined.CopyFrom(model)
-    for node in joined.graph.node:
-        node.input[:] = [_PREPARED if name == _INPUT else name for name in node.input]
+    _read_prepared(joined.graph)
     nodes, graph = [*front.node, *joined.graph.node], joined.graph
     graph.CopyFrom(
         helper.make_graph(nodes, graph.name, front.input, graph.output, [*front.initializer, *graph.initializer])
     )
     return joined
+
+
+def _read_prepared(graph: onnx.GraphProto) -> None:
+    """The later stages of a cascade read the image too."""
+    for node in graph.node:
+        node.input[:] = [_PREPARED if name == _INPUT else name for name in node.input]
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                _read_prepared(attribute.g)
 
 
 def ir_taking_photos(graph: ov.Model, steps: Preprocessing) -> ov.Model:

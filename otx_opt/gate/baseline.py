@@ -14,7 +14,7 @@ from otx_opt.files import atomic_path
 from otx_opt.gate.evaluator import Evaluator, targets_of
 from otx_opt.gate.model_store import ModelStore
 from otx_opt.gate.scoring import Reference, Scoring
-from otx_opt.gate.stopwatch import time_together
+from otx_opt.gate.stopwatch import Timed, time_together
 from otx_opt.job.job import Job
 from otx_opt.job.workspace import BASELINE
 from otx_opt.network.finishing import finished_for, to_openvino
@@ -65,7 +65,7 @@ def measure_baseline(job: Job, parent: ModelEntity | None = None, *, check: bool
 
     def latencies() -> dict[InferencePrecision, float]:
         ways = [store.deployment(BASELINE)._replace(precision=each) for each in job.runtime.precisions()]
-        timings = time_together(job, [(way, preprocessing) for way in ways], _TIMING_SECONDS)
+        timings = time_together(job, [Timed(way, preprocessing) for way in ways], _TIMING_SECONDS)
         return {way.precision: timing.latency_ms for way, timing in zip(ways, timings, strict=True)}
 
     scoring = Scoring(job.problem, job.data.label_schema, job.options.job)

@@ -3,6 +3,8 @@
 On a few hundred images a measured drop is off by about a point. So of many candidates that measure within
 the budget, the fastest has usually measured too well. A candidate's distance from the original's outputs has
 far less sampling error. This module estimates the slope from distance to drop, and adds a margin.
+
+Distance counts every change as harm. So labels can also pass a candidate, if their evidence is clear.
 """
 
 from collections.abc import Sequence
@@ -19,6 +21,11 @@ _PRIOR_VOTES = 0.25
 _PRIOR_IMAGES = 3
 # Standard errors of the distance to add. Taking the fastest of many favours those whose distance came out low.
 _MARGIN, _MARGIN_IN_A_SEARCH = 1, 2
+
+
+def bound_by_labels(drop: float, margin: float, images: float) -> float:
+    """The upper end of a measured drop's 95% interval. However little changed, the next image might have."""
+    return drop + max(margin, Z_95 * 100 / (images + 2))
 
 
 def expected_drop(

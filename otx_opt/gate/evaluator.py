@@ -44,13 +44,18 @@ class Evaluator:
         description: Description,
         items: Sequence[DatasetItemEntity],
         step: str,
+        *,
+        branches: bool = False,
     ) -> dict[InferencePrecision, np.ndarray]:
-        """`outputs` in FP32, and at the default precision if that changes them, as it does with float layers."""
+        """`outputs` in FP32, and at the default precision if that changes them, as it does with float layers.
+
+        A few images tell that, unless the model `branches`.
+        """
 
         def first_rows(precision: InferencePrecision) -> bytes:
             return self.outputs(runs[precision], description, items[:_IMAGES_TO_COMPARE], step).tobytes()
 
-        differing = [each for each in runs if each == "f32" or first_rows(each) != first_rows("f32")]
+        differing = [each for each in runs if each == "f32" or branches or first_rows(each) != first_rows("f32")]
         return {each: self.outputs(runs[each], description, items, step) for each in differing}
 
 

@@ -11,14 +11,22 @@ import numpy as np
 import openvino as ov
 
 from otx_opt.entities.model import ModelEntity
-from otx_opt.entities.report import Candidate, ChangedImage, Details, InferencePrecision, Inspection, StandingsSoFar
+from otx_opt.entities.report import (
+    Candidate,
+    CascadePath,
+    ChangedImage,
+    Details,
+    InferencePrecision,
+    Inspection,
+    StandingsSoFar,
+)
 from otx_opt.files import atomic_path, short_hash
 from otx_opt.gate.baseline import Baseline, measure_baseline
 from otx_opt.gate.evaluator import Evaluator
 from otx_opt.gate.goal import Goal
-from otx_opt.gate.model_store import ModelStore
+from otx_opt.gate.model_store import INSPECTION_FILE, OUTPUTS_FILE, PATHS_FILE, ModelStore
 from otx_opt.gate.standings import Standings
-from otx_opt.gate.stopwatch import time_together
+from otx_opt.gate.stopwatch import CASCADE_IMAGES, Timed, time_together
 from otx_opt.job.job import Job
 from otx_opt.job.workspace import BASELINE
 from otx_opt.network.finishing import finished_for
@@ -59,6 +67,8 @@ class Proposal:
     """The float model that the graph was made from."""
     technique: str
     """What was done to the parent, in words."""
+    paths: np.ndarray | None = None
+    """For a cascade, whose graph is whole in either format: the stage that answers each validation image."""
 
 
 class Gate:
@@ -103,7 +113,8 @@ class Gate:
     def _publish(self) -> None:
         control, metric = self._job.control, self._job.metric
         control.timing_reserve = sum(
-            least_seconds(each.latency_ms, each.size_bytes) for each in self.standings.structures()
+            least_seconds(each.slowest_ms + CASCADE_IMAGES * each.latency_ms * bool(each.paths), each.size_bytes)
+            for each in self.standings.structures()
         )
         so_far = StandingsSoFar(
             metric=metric.name,
@@ -116,52 +127,61 @@ class Gate:
 
     def _measure(self, origin: Origin, proposal: Proposal, folder: Path) -> Candidate:
         job, runtime, network, reference = self._job, self._job.runtime, proposal.network, self.baseline.validation
-        model = finished_for(runtime, job.problem, network, proposal.graph)
+        stages = [self.standings[each.candidate] for each in origin.details.stages]
+        model = proposal.graph if stages else finished_for(runtime, job.problem, network, proposal.graph)
         description = Description(job.problem.name, job.data.label_schema, network.preprocessing)
         self.store.save(model, description, folder)
-        saved, items = runtime.read(folder), job.data.splits.validation
-        deployed = Evaluator.of(job).as_deployed(runtime.runs_of(saved), description, items, f"Scoring {origin.name}")
+        saved, items, step = runtime.read(folder), job.data.splits.validation, f"Scoring {origin.name}"
+        sessions = {each: runtime.load(saved, each) for each in runtime.precisions()}
+        runs = {each: session.outputs for each, session in sessions.items()}
+        deployed = Evaluator.of(job).as_deployed(runs, description, items, step, branches=bool(stages))
 
         job.control.step(f"Timing {origin.name}")
-        precision, speed = self._fastest_way(origin, saved, list(deployed), network)
+        precision, speed = self._fastest_way(origin, saved, list(deployed), proposal)
         outputs = deployed.get(precision, deployed["f32"])
         figures, deviation = reference.figures(deployed, precision)
-        layers, settings = runtime.load(saved, precision).layers(), job.problem.tune(outputs, reference.targets)
-        del saved  # it maps the file that is written next
+        layers, settings = sessions[precision].layers(), job.problem.tune(outputs, reference.targets)
+        del saved, sessions, runs  # they map the file that is written next
         self.store.save(model, replace(description, settings=settings, inference_precision=precision), folder)
+        if proposal.paths is None:
+            makeup = _makeup_of(network, is_quantized=runtime.is_quantized(model, layers))
+            if job.problem.cascading(job.data.label_schema):
+                np.savez(folder / OUTPUTS_FILE, allow_pickle=False, **deployed)
+        else:
+            makeup = _makeup_of_cascade(stages, proposal.paths)
+            layers = [layer for each in stages for layer in self.store.inspection(each.name).layers]
+            np.save(folder / PATHS_FILE, proposal.paths)
         inspection = Inspection(classes=reference.classes(outputs), layers=layers, changed=self._changed(deviation))
-        (folder / "inspection.json").write_bytes(inspection.model_dump_json().encode())
-        is_quantized = runtime.is_quantized(model, layers)
-        return Candidate(
+        (folder / INSPECTION_FILE).write_bytes(inspection.model_dump_json().encode())
+        candidate = Candidate(
             name=origin.name,
             parent=origin.parent,
             same_structure=origin.same_structure,
             details=origin.details,
             technique=proposal.technique,
-            methods=["QUANTIZATION"] * is_quantized + network.applied_methods,
-            precision="INT8" if is_quantized else "FP32",
             input_size=network.preprocessing.input_size,
-            inner_size=network.edits.resize.size if network.edits.resize else None,
-            weights=network.revision,
-            sparsity=network.sparsity(),
+            **makeup,
             **figures,
             settings=settings,
-            latency_ms=self.baseline.latency_ms / speed.speedup,
+            latency_ms=0,
             speedup=speed.speedup,
             speedup_interval=speed.speedup_interval,
             size_bytes=self.store.size_in(folder),
             seconds=job.control.elapsed,
         )
+        candidate.set_latency(self.baseline.latency_ms / speed.speedup, speed.path_factors)
+        return candidate
 
     def _fastest_way(
-        self, origin: Origin, model: Any, precisions: Sequence[InferencePrecision], network: Network
+        self, origin: Origin, model: Any, precisions: Sequence[InferencePrecision], proposal: Proposal
     ) -> tuple[InferencePrecision, Timing]:
         if origin.same_structure and origin.parent:
             twin = self.standings[origin.parent]
             return twin.inference_precision, Timing(twin.latency_ms, twin.speedup, twin.speedup_interval)
         original = self.store.deployment(BASELINE)._replace(precision=self.baseline.precision)
-        ways = [(Deployment(self._job.runtime, model, each), network.preprocessing) for each in precisions]
-        _, *timings = time_together(self._job, [(original, self.baseline.preprocessing), *ways], _TIMING_SECONDS)
+        runtime, preprocessing = self._job.runtime, proposal.network.preprocessing
+        ways = [Timed(Deployment(runtime, model, each), preprocessing, proposal.paths) for each in precisions]
+        _, *timings = time_together(self._job, [Timed(original, self.baseline.preprocessing), *ways], _TIMING_SECONDS)
         return max(zip(precisions, timings, strict=True), key=lambda way: way[1].speedup)
 
     def _changed(self, deviation: Deviation) -> list[ChangedImage]:
@@ -173,6 +193,29 @@ class Gate:
             return ChangedImage(index=index, name=name, distance=deviation.by_image[place])
 
         return list(map(changed, np.argsort(-deviation.by_image)[:CHANGED_IMAGES].tolist()))
+
+
+def _makeup_of(network: Network, *, is_quantized: bool) -> dict[str, Any]:
+    """The fields of a `Candidate` that say what it consists of."""
+    return {
+        "methods": ["QUANTIZATION"] * is_quantized + network.applied_methods,
+        "precision": "INT8" if is_quantized else "FP32",
+        "inner_size": network.edits.resize.size if network.edits.resize else None,
+        "weights": network.revision,
+        "sparsity": network.sparsity(),
+    }
+
+
+def _makeup_of_cascade(stages: Sequence[Candidate], paths: np.ndarray) -> dict[str, Any]:
+    shares = np.bincount(paths) / len(paths)
+    return {
+        "methods": [*dict.fromkeys(method for each in reversed(stages) for method in each.methods), "CASCADE"],
+        "precision": "INT8" if any(each.precision == "INT8" for each in stages) else "FP32",
+        "weights": stages[-1].weights,
+        "paths": [
+            CascadePath(stage=each.name, share=share, latency_ms=0) for each, share in zip(stages, shares, strict=True)
+        ],
+    }
 
 
 def open_gate(job: Job, parent: ModelEntity | None = None) -> None:

@@ -1,5 +1,6 @@
 """What a model must achieve: the only rule for the budget, and for being faster."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -21,7 +22,7 @@ class Goal:
         return drop <= self.budget and all(each <= self.further_budgets[name] for name, each in further_drops.items())
 
     def within_budget(self, candidate: Candidate) -> bool:
-        """The measured drop is noisy, so it can rule a candidate out but cannot pass one by itself."""
+        """The measured drop is noisy, so the expected one, which has a margin, must keep the budget too."""
         return self.allows(max(candidate.expected_drop, candidate.worst_drop), candidate.further_drops)
 
     def further_misses(self, candidate: Candidate) -> str:
@@ -40,5 +41,7 @@ class Goal:
         return max([candidate.worst_drop, *scaled])
 
     def fast_enough(self, candidate: Candidate) -> bool:
-        faster = self.budget_only or (candidate.speedup >= LEAST_SPEEDUP and candidate.speedup_interval[0] > 1)
-        return faster and candidate.latency_ms <= (self.latency_target_ms or candidate.latency_ms)
+        """For a cascade, this goes by its slowest path."""
+        factor = candidate.latency_ms / candidate.slowest_ms
+        faster = factor * candidate.speedup >= LEAST_SPEEDUP and factor * candidate.speedup_interval[0] > 1
+        return (self.budget_only or faster) and candidate.slowest_ms <= (self.latency_target_ms or math.inf)

@@ -3,16 +3,20 @@
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import openvino as ov
 import torch
 
-from otx_opt.entities.report import Candidate
+from otx_opt.entities.report import Candidate, InferencePrecision, Inspection
 from otx_opt.files import atomic_path
+from otx_opt.gate.stopwatch import Timed
 from otx_opt.job.job import Job
 from otx_opt.network.network import Network
 from otx_opt.network.storage import load_into, network_state, structural
 from otx_opt.runtimes.base import Deployment
 from otx_opt.runtimes.ir import IR_FILES, Description, read_model, save_model, unfinished
+
+INSPECTION_FILE, OUTPUTS_FILE, PATHS_FILE = "inspection.json", "outputs.npz", "paths.npy"
 
 
 class ModelStore:
@@ -55,6 +59,19 @@ class ModelStore:
         """A model as its score is reported."""
         model = self.runtime.read(self._workspace.candidate_folder(name))
         return Deployment(self.runtime, model, self.description(name).inference_precision)
+
+    def timed(self, name: str) -> Timed:
+        paths = self._workspace.candidate_folder(name) / PATHS_FILE
+        preprocessing = self.description(name).preprocessing
+        return Timed(self.deployment(name), preprocessing, np.load(paths) if paths.exists() else None)
+
+    def outputs(self, name: str) -> dict[InferencePrecision, np.ndarray]:
+        """On the validation images, for each precision that changes them. Kept only if the task has cascades."""
+        with np.load(self._workspace.candidate_folder(name) / OUTPUTS_FILE) as stored:
+            return dict(stored)
+
+    def inspection(self, name: str) -> Inspection:
+        return Inspection.model_validate_json((self._workspace.candidate_folder(name) / INSPECTION_FILE).read_bytes())
 
     def size_in(self, folder: Path) -> int:
         return sum((folder / name).stat().st_size for name in self.runtime.files)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Iterator
 
 from otx_opt.entities.report import Candidate
-from otx_opt.gate.estimate import expected_drop
+from otx_opt.gate.estimate import bound_by_labels, expected_drop
 from otx_opt.gate.goal import LEAST_SPEEDUP, Goal
 
 RESULT = "result"
@@ -17,7 +17,7 @@ class Standings:
 
     def __init__(self, goal: Goal, candidates: Iterable[Candidate] = (), images: float = math.inf) -> None:
         """`images` counts the independent validation images."""
-        self.goal, self._images = goal, images
+        self.goal, self.images = goal, images
         self.is_cut_short = False
         """The time limit ended the recipe before it had reached its target."""
         self._candidates: dict[str, Candidate] = {}
@@ -39,14 +39,30 @@ class Standings:
         for each in self:
             # Where nothing is chosen, the measured drop has no bias, and distance would count learning as harm.
             each.expected_drop = each.drop if self.goal.budget_only else self.expected_drop_of(each)
-            each.within_budget = self.goal.within_budget(each)
+            each.within_budget = self.goal.within_budget(each) and not each.details.borrowed
 
     def expected_drop(self, distance: float) -> float:
         """For a candidate that the search might make."""
-        return expected_drop(distance, list(self), self._images)
+        return expected_drop(distance, self.plain(), self.images)
 
     def expected_drop_of(self, each: Candidate) -> float:
-        return expected_drop(each.distance, list(self), self._images, each.distance_error, searched=each.is_from_search)
+        """Distance overstates the harm of another architecture, so only labels can pass a cascade."""
+        by_labels = bound_by_labels(each.worst_drop, each.drop_interval[1] - each.drop, self.images)
+        if not each.is_plain:
+            return by_labels
+        known, error = self.plain(), each.distance_error
+        return min(by_labels, expected_drop(each.distance, known, self.images, error, searched=each.is_from_search))
+
+    def plain(self) -> list[Candidate]:
+        return [each for each in self if each.is_plain]
+
+    def results(self) -> list[Candidate]:
+        """All that could be a job's result. A borrowed backbone can only be a part of one."""
+        return [each for each in self if not each.details.borrowed]
+
+    def plain_beside(self, cascade: Candidate) -> Candidate:
+        """The best model for a format that cannot branch."""
+        return next((each for each in self.qualifying() if each.is_plain), self[cascade.details.stages[-1].candidate])
 
     def within_budget(self) -> list[Candidate]:
         return [each for each in self if each.within_budget]
@@ -93,22 +109,22 @@ class Standings:
         """Whether winning accuracy back would give the first qualifying candidate, or a smaller file to pick."""
         if self.qualifying() or not self._candidates:
             return False
-        return not self.within_budget() or any(self.goal.fast_enough(each) for each in self)
+        return not self.within_budget() or any(map(self.goal.fast_enough, self.results()))
 
     def has_little_room(self) -> bool:
-        return min((each.expected_drop for each in self), default=0) > self.goal.budget / 3
+        return min((each.expected_drop for each in self.plain()), default=0) > self.goal.budget / 3
 
     def front(self) -> list[Candidate]:
         """The candidates that no other beats in both speed and distance, fastest first."""
         front: list[Candidate] = []
-        for each in sorted(self, key=lambda each: (-each.speedup, each.distance)):
+        for each in sorted(self.results(), key=lambda each: (-each.speedup, each.distance)):
             if not front or each.distance < front[-1].distance:
                 front.append(each)
         return front
 
     def nearest(self) -> Candidate | None:
         """The candidate that misses the goal by least."""
-        fast = [each for each in self if self.goal.fast_enough(each)]
+        fast = [each for each in self.results() if self.goal.fast_enough(each)]
         if fast:
             return min(fast, key=lambda each: max(self.goal.binding_drop(each), each.expected_drop))
-        return max(self.within_budget() or self, key=lambda each: each.speedup, default=None)
+        return max(self.within_budget() or self.results(), key=lambda each: each.speedup, default=None)

@@ -61,6 +61,8 @@ class Job:
     """The name of the recipe's stage that is running."""
     evaluations: list[dict[str, float]] = field(default_factory=list)
     """Each round of `train_and_eval`."""
+    builds_cascades: bool = False
+    """From the `cascade` modifier on, each new candidate is also tried as a first stage."""
     opened_gate: Gate | None = None
     """None until there is an original to measure against."""
 

@@ -10,6 +10,7 @@ import numpy as np
 import openvino as ov
 
 from otx_opt.data.loader import View
+from otx_opt.entities.report import Candidate
 from otx_opt.job.workspace import BASELINE
 from otx_opt.runtimes.ir import Description, unfinished
 from otx_opt.runtimes.openvino import CompiledModel
@@ -43,22 +44,32 @@ class Teacher:
         *outputs, features = (np.concatenate(parts) for parts in zip(*map(self._answer, views), strict=True))
         return Answers(tuple(outputs), features)
 
+    @property
+    def seconds_per_image(self) -> float:
+        return (self._stand_in or self._gate().baseline).latency_ms / 1000
+
+    @cached_property
+    def _stand_in(self) -> Candidate | None:
+        gate = self._gate()
+        close = [
+            each
+            for each in gate.standings
+            if each.methods == ["QUANTIZATION"]
+            and gate.store.runtime.runs_ir
+            and each.weights == "start"
+            and each.distance <= _STAND_IN_DISTANCE * min(gate.standings.goal.budget, 3)
+        ]
+        return max(close, key=lambda each: each.speedup, default=None)
+
     @cached_property
     def _model(self) -> tuple[CompiledModel, bool]:
         """And whether it gives the features, after the raw outputs."""
         if self._given is not None:
             return CompiledModel(unfinished(self._given)), False
         gate = self._gate()
-        standings, original = gate.standings, gate.store.unfinished(BASELINE)
-        close = [
-            each
-            for each in standings
-            if each.methods == ["QUANTIZATION"]
-            and gate.store.runtime.runs_ir
-            and each.weights == "start"
-            and each.distance <= _STAND_IN_DISTANCE * min(standings.goal.budget, 3)
-        ]
-        graph = gate.store.unfinished(max(close, key=lambda each: each.speedup).name) if close else original
+        original = gate.store.unfinished(BASELINE)
+        stand_in = self._stand_in
+        graph = gate.store.unfinished(stand_in.name) if stand_in else original
         weighted = [node for node in original.get_ordered_ops() if node.get_type_name() in ("MatMul", "Convolution")]
         source = weighted[-1].input_value(0)
         features = [
@@ -68,7 +79,8 @@ class Teacher:
             if node.get_friendly_name() == source.node.get_friendly_name() and np.prod(source.shape) == source.shape[1]
         ]
         outputs = [each.node.input_value(0) for each in graph.outputs]
-        return CompiledModel(ov.Model([*outputs, *features], graph.get_parameters())), bool(features)
+        precision = stand_in.inference_precision if stand_in else gate.baseline.precision
+        return CompiledModel(ov.Model([*outputs, *features], graph.get_parameters()), precision), bool(features)
 
     def _answer(self, view: View) -> Sequence[np.ndarray]:
         key = (view.seed, view.smallest_area, view.flip)
@@ -78,8 +90,6 @@ class Teacher:
         model, gives_features = self._model
         answer = [*model.outputs(image), *[np.zeros(0, np.float32)] * (not gives_features)]
         answer[-1] = answer[-1].reshape(1, -1)
-        # A ready tensor may come out of its dataset differently each time.
-        repeatable = not isinstance(view.picture, np.ndarray)
-        if repeatable and len(self._known) * (sum(each.nbytes for each in answer) + 800) < _CACHE_BYTES:
+        if view.is_repeatable and len(self._known) * (sum(each.nbytes for each in answer) + 800) < _CACHE_BYTES:
             self._known[key] = answer
         return answer

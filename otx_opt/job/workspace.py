@@ -15,7 +15,7 @@ from otx_opt.files import atomic_path
 T = TypeVar("T")
 BASELINE = "baseline"
 """The original's name among the candidates' folders."""
-_FORMAT_VERSION = 5
+_FORMAT_VERSION = 6
 
 
 class Workspace:

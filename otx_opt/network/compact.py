@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 State = dict[str, Any]
+CANDIDATE_WEIGHTS = "candidates/weights.pth"
 
 
 def compact_weights(states: Iterable[tuple[str, State]]) -> bytes:

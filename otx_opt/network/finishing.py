@@ -1,7 +1,7 @@
 """A network with its task's last steps, in each format."""
 
 import ast
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import partial
 from typing import Any
 
@@ -76,10 +76,13 @@ def to_program(problem: Problem, network: Network, batch: int = 1, dynamic: Coll
 
 def to_onnx(problem: Problem, network: Network, batch: int = 1, dynamic: Collection[int] = ()) -> onnx.ModelProto:
     require_extra("onnx", "onnxscript", "onnxruntime")
-    program = to_program(problem, network, batch, dynamic)
+    return onnx_of(to_program(problem, network, batch, dynamic), problem.output_names)
+
+
+def onnx_of(program: Any, output_names: Sequence[str]) -> onnx.ModelProto:
     try:
         with errors_only("torch.onnx"), errors_only("onnxscript"), errors_only("onnx_ir"):
-            names = {"input_names": ["image"], "output_names": list(problem.output_names)}
+            names = {"input_names": ["image"], "output_names": list(output_names)}
             model = torch.onnx.export(program, verbose=False, **names).model_proto  # type: ignore[arg-type, union-attr]
     except Exception as error:
         raise InputError(f"The model cannot be exported to ONNX: {first_line(error.__cause__ or error)}") from error

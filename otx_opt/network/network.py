@@ -18,7 +18,7 @@ from otx_opt.errors import InputError, first_line
 from otx_opt.network.conversion import convert
 from otx_opt.network.edits import Edits
 from otx_opt.network.positions import resample_positions
-from otx_opt.network.resizing import InnerResize, set_resize
+from otx_opt.network.resizing import InnerResize, Recolouring, set_resize
 from otx_opt.runtimes.openvino import CompiledModel
 from otx_opt.task.raw_outputs import all_of, one_or_all
 
@@ -90,6 +90,11 @@ class Network:
         """How much of the input's height the first layer sees."""
         return 1 - 2 * self.edits.resize.margins[0] / self.preprocessing.input_size[0] if self.edits.resize else 1
 
+    @property
+    def is_borrowed(self) -> bool:
+        """It is a hub's backbone, which has the job's classes and input but none of the original's layers."""
+        return bool(self.architecture.get("borrowed"))
+
     def add_method(self, method: str) -> None:
         self.methods = list(dict.fromkeys([*self.methods, method]))
 
@@ -142,10 +147,21 @@ class Network:
     def resize_inside(self, size: tuple[int, int], crop_share: float) -> None:
         """The model still takes its input, and gives outputs of the same shape, but works on a smaller image."""
         maps = tuple(each.shape[2:] if each.ndim == 4 else None for each in self.example_outputs())
-        rows, columns = (round(side * (1 - crop_share) / 2) for side in self.preprocessing.input_size)
-        self._set_resize(InnerResize(size=size, margins=(rows, columns), output_sizes=maps))
+        self._set_resize(InnerResize(size=size, margins=self._margins(crop_share), output_sizes=maps))
         self.add_method("INPUT_RESOLUTION")
         self.adapt_to_input_size()
+
+    def borrow_for(self, given: Preprocessing, size: tuple[int, int], crop_share: float) -> None:
+        """Makes a published model take another model's input, and work on it at this size."""
+        resize = self.edits.resize
+        colours = resize.colours if resize else Recolouring.between(given, self.preprocessing)
+        self.preprocessing, self.architecture = given, self.architecture | {"borrowed": True}
+        self._set_resize(InnerResize(size=size, margins=self._margins(crop_share), colours=colours))
+        self.adapt_to_input_size()
+
+    def _margins(self, crop_share: float) -> tuple[int, int]:
+        rows, columns = (round(side * (1 - crop_share) / 2) for side in self.preprocessing.input_size)
+        return rows, columns
 
     def resize_outside(self) -> None:
         """Leaves any inner resize to the preprocessing, so that the model takes the small input."""

@@ -1,13 +1,45 @@
 """A smaller input or a closer crop, made inside the model so that it still takes the original's input."""
 
-from typing import Any
+from typing import Any, Self
 
+import numpy as np
 from pydantic import BaseModel
 from torch import Tensor, nn
 
+from otx_opt.entities.preprocessing import Preprocessing
 from otx_opt.task.raw_outputs import all_of, one_or_all
 
 _ATTRIBUTE = "_otx_opt_resize"
+_ZOOM_POWER = 0.25
+
+
+def closer_crop(side: int, former_side: int) -> float:
+    """The share of the image to keep at a smaller size. It gives objects back some of the size that they had."""
+    return min(side / former_side, 1) ** _ZOOM_POWER
+
+
+class Recolouring(BaseModel, frozen=True):
+    """From the values that one model takes to those that another does. A grey input is repeated."""
+
+    reverses_channels: bool
+    gain: tuple[float, ...]
+    offset: tuple[float, ...]
+
+    @classmethod
+    def between(cls, given: Preprocessing, wanted: Preprocessing) -> Self | None:
+        """None if nothing is to be done. Ready tensors are taken to be normalized in the usual way."""
+        reverses = given.channel_order != wanted.channel_order
+        mean, std = (np.array(each[::-1] if reverses else each) for each in (given.mean, given.std))
+        gain, offset = std / wanted.std, (mean - wanted.mean) / wanted.std
+        if not given.known:
+            gain, offset = np.ones_like(gain), np.zeros_like(gain)
+        if not reverses and len(mean) == len(gain) and np.allclose([gain - 1, offset], 0, atol=0.01):
+            return None
+        return cls(reverses_channels=reverses, gain=gain.tolist(), offset=offset.tolist())
+
+    def apply(self, images: Tensor) -> Tensor:
+        gain, offset = (images.new_tensor(each).view(1, -1, 1, 1) for each in (self.gain, self.offset))
+        return (images.flip(1) if self.reverses_channels else images) * gain + offset
 
 
 class InnerResize(BaseModel, frozen=True):
@@ -17,12 +49,15 @@ class InnerResize(BaseModel, frozen=True):
     """The rows and the columns that are cut from each side first."""
     output_sizes: tuple[tuple[int, ...] | None, ...] = ()
     """For each raw output that is a map: the size that it had without this."""
+    colours: Recolouring | None = None
 
     def shrink(self, images: Tensor) -> Tensor:
         """Without smoothing, which would take several times as long. The model is fitted on this same resize."""
         rows, columns = (slice(margin, -margin or None) for margin in self.margins)
         cropped = images[:, :, rows, columns] if any(self.margins) else images
-        return nn.functional.interpolate(cropped, self.size, mode="bilinear")
+        if cropped.shape[2:] != self.size:
+            cropped = nn.functional.interpolate(cropped, self.size, mode="bilinear")
+        return self.colours.apply(cropped) if self.colours else cropped
 
 
 def set_resize(module: nn.Module, resize: InnerResize | None) -> None:

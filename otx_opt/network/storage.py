@@ -64,7 +64,8 @@ def restore_module(
     """Without `quantizers`, real or simulated, it is a plain float model."""
     if not state:
         raise InputError("This entity was made from an ONNX or IR file, so it holds no PyTorch model.")
-    module = problem.rebuild_module(state["architecture"], own_model).eval()
+    architecture = state["architecture"]
+    module = problem.rebuild_module(architecture, None if architecture.get("borrowed") else own_model).eval()
     load_state(module, state)
     apply_simulation(module, state["simulation"])
     if not quantizers:
@@ -76,7 +77,7 @@ def restore_module(
 
 def structural(methods: list[str]) -> list[str]:
     """Those that belong in `Network.methods`."""
-    return [method for method in methods if method not in ("QUANTIZATION", "SPARSITY", "SIMULATION")]
+    return [method for method in methods if method not in ("QUANTIZATION", "SPARSITY", "SIMULATION", "CASCADE")]
 
 
 def restored(
@@ -102,6 +103,8 @@ def restore_network(
 ) -> Network:
     """The model behind an entity, to optimize or train further."""
     description, methods = Description.read(entity_model(entity)), [each.name for each in entity.optimization_methods]
+    if entity.is_optimized() and (plain := entity.report.plain_candidate):
+        methods = entity.report.lineage(plain)[-1].methods
     network: Network
     if state := stored_state(entity):
         network = restored(state, description, methods, problem, own_model, quantizers=quantizers)

@@ -100,7 +100,7 @@ class BaseTask(IOptimizationTask, Problem):
         with self._job(dataset, parameters or OptimizationParameters(), "export", may_train=False) as job:
             from otx_opt.pipeline.exporting import export_alone
 
-            return export_alone(job, self.recipe, self.task_environment.model, folder)
+            return export_alone(job, self.recipe, self.task_environment, folder)
 
     def save_model(self, output_model: ModelEntity) -> None:
         if self._result is None:

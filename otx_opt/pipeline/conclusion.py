@@ -44,7 +44,11 @@ def conclude(job: Job, preset: str, *, out_of_time: bool, scored_test_sets: Coll
     failed_test = test is not None and test.drop_interval[0] > goal.budget
     accepted = chosen if not failed_test else None
     front = {candidate.name for candidate in standings.front()}
-    kept = front | {each.name for each in (shown, None if accepted else standings.smallest()) if each}
+    plain = standings.plain_beside(accepted) if accepted and accepted.paths else None
+    # Each cascade holds its last stage again, so of those that the result has beaten, one is enough.
+    beaten = [each.name for each in standings.front() if each.paths and each is not accepted]
+    kept = front - {*beaten[:-1]}
+    kept |= {each.name for each in (shown, plain, None if accepted else standings.smallest()) if each}
     for candidate in standings:
         candidate.on_front = candidate.name in front
         candidate.kept = candidate is not accepted and candidate.name in kept
@@ -53,7 +57,7 @@ def conclude(job: Job, preset: str, *, out_of_time: bool, scored_test_sets: Coll
     if out_of_time:
         job.control.note("The time limit ended the search.")
     smaller = [each.name for each in standings if each.is_from_search]
-    if accepted and smaller and accepted.name not in smaller:
+    if accepted and smaller and accepted.is_plain and accepted.name not in smaller:
         job.control.note(f"None of the {len(smaller)} smaller candidates was measurably faster within the budget.")
     if shown and shown.sparsity and "SIMULATION" not in shown.methods:
         job.control.note(_sparsity_note(job, shown))
@@ -66,10 +70,6 @@ def conclude(job: Job, preset: str, *, out_of_time: bool, scored_test_sets: Coll
     else:
         reason = _miss_reason(job, shown) + _smaller_file_advice(job)
 
-    inspection = Inspection()
-    if shown:
-        stored = job.workspace.candidate_folder(shown.name) / "inspection.json"
-        inspection = Inspection.model_validate_json(stored.read_bytes())
     return Report(
         verdict="accepted" if accepted else "not_met",
         reason=reason,
@@ -83,12 +83,13 @@ def conclude(job: Job, preset: str, *, out_of_time: bool, scored_test_sets: Coll
         latency_target_ms=goal.latency_target_ms,
         preset=preset,
         **figures_of(shown),
+        plain_candidate=plain.name if plain else None,
         baseline=job.gate.baseline.figures,
         baseline_precision=float_type(job.gate.baseline.precision),
         fp32_latency_ms=job.gate.baseline.fp32_latency_ms,
         test=test,
         candidates=list(standings),
-        inspection=inspection,
+        inspection=job.gate.store.inspection(shown.name) if shown else Inspection(),
         data=DataSummary(
             train=len(job.data.splits.train),
             validation=len(job.data.splits.validation),
@@ -137,12 +138,18 @@ def accepted_reason(chosen: Candidate, goal: Goal) -> str:
     speed = (
         f"runs at {chosen.speedup:.2f}x the original's speed"
         if goal.budget_only or not goal.fast_enough(chosen)
-        else f"is {chosen.speedup:.2f}x faster"
+        else f"is {chosen.speedup:.2f}x faster{' on average' * bool(chosen.paths)}"
     )
     reason = f"The model {speed} and {change} points on validation images"
     if goal.latency_target_ms:
         return f"{reason}. It is the most accurate one that meets {goal.latency_target_ms:g} ms."
     reason += f", within the budget of {goal.budget:g}."
+    if chosen.paths:
+        first, slowest = chosen.paths[0], chosen.paths[-1]
+        reason += (
+            f" It is a cascade: {first.share:.0%} of those images take {first.latency_ms:.2f} ms, and the hardest "
+            f"{slowest.share:.0%} take {slowest.latency_ms:.2f} ms."
+        )
     if chosen.drop_interval[1] > goal.budget:
         reason += f" With this few validation images, labels alone allow a drop of up to {chosen.drop_interval[1]:.2f}."
         if not goal.budget_only:

@@ -4,7 +4,7 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
-from otx_opt.entities.model import ModelEntity
+from otx_opt.entities.environment import TaskEnvironment
 from otx_opt.entities.report import ExportRecord, Report
 from otx_opt.errors import BudgetNotMet, InputError, JobCancelled, first_line
 from otx_opt.exports.making import make_export
@@ -42,11 +42,12 @@ def add_exports(job: Job, report: Report) -> None:
     report.notes, report.seconds = job.control.notes, job.control.elapsed
 
 
-def export_alone(job: Job, recipe: Recipe, parent: ModelEntity | None, folder: Path) -> ExportRecord:
+def export_alone(job: Job, recipe: Recipe, environment: TaskEnvironment, folder: Path) -> ExportRecord:
+    parent, own_model = environment.model, environment.model_template.model
     if job.network.simulation or (parent and "SIMULATION" in (each.name for each in parent.optimization_methods)):
         raise InputError("This model is a simulation of other number formats, which no runtime has. Optimize it first.")
     score_original(job, parent)
-    source, standings = Source.of_entity(job, parent), job.gate.standings
+    source, standings = Source.of_entity(job, parent, own_model), job.gate.standings
     if recipe.active_stages:
         run_stages(recipe, job)
         if (candidate := standings.best() or standings.nearest()) and not recipe.has_own_aim:

@@ -30,7 +30,7 @@ from otx_opt.files import atomic_path, write_with_parents
 from otx_opt.gate.model_store import ModelStore
 from otx_opt.job.job import Job
 from otx_opt.job.workspace import BASELINE
-from otx_opt.network.compact import compact_weights
+from otx_opt.network.compact import CANDIDATE_WEIGHTS, compact_weights
 from otx_opt.network.quantizers import QUANTIZERS
 from otx_opt.network.storage import network_state
 from otx_opt.pipeline.gallery import comparisons
@@ -40,7 +40,6 @@ from otx_opt.report.html import Comparison, render_html
 from otx_opt.runtimes.choice import kept_files
 
 CHECKSUMS = "checksums.json"
-CANDIDATE_WEIGHTS = "candidates/weights.pth"
 
 
 @dataclass
@@ -102,8 +101,10 @@ def optimized_result(
         result.scored_test_sets.append(job.data.splits.test_fingerprint)
 
     chosen = report.lineage()[-1] if report.verdict == "accepted" else None
-    if chosen:
-        state = job.gate.store.weights(chosen)
+    standings, store = job.gate.standings, job.gate.store
+    plain = standings[report.plain_candidate] if report.plain_candidate else chosen
+    if chosen and plain:
+        state = store.weights(plain)
         result.modelinfo = modelinfo(state, result.configuration, chosen.input_size) | chosen.settings
         result.methods = chosen.methods
         result.files |= _ir_files(job, chosen.name, "")
@@ -112,15 +113,10 @@ def optimized_result(
             prefix, folder = f"candidates/{other.name}/", job.workspace.candidate_folder(other.name)
             result.files |= _ir_files(job, other.name, prefix)
             result.files[prefix + "inspection.json"] = (folder / "inspection.json").read_bytes()
-    others = {
-        each.weights: each
-        for each in report.candidates
-        if each.kept and not (chosen and each.weights == chosen.weights)
-    }
-    if others:
-        result.files[CANDIDATE_WEIGHTS] = compact_weights(
-            (key, job.gate.store.weights(each)) for key, each in others.items()
-        )
+    pickable = [each for each in report.candidates if each.kept or each is chosen]
+    parts = [*pickable, *(standings[stage.candidate] for each in pickable for stage in each.details.stages)]
+    if others := {each.weights: each for each in parts if not (plain and each.weights == plain.weights)}:
+        result.files[CANDIDATE_WEIGHTS] = compact_weights((key, store.weights(each)) for key, each in others.items())
     return result
 
 

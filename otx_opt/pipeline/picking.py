@@ -1,26 +1,23 @@
 """Makes an entity of a candidate that a finished job kept."""
 
-import io
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
-
-import torch
 
 from otx_opt.entities.hyperparameters import Hyperparameters
 from otx_opt.entities.labels import LabelSchemaEntity
 from otx_opt.entities.model import BASELINE_FOLDER, MANIFEST, ModelConfiguration, ModelEntity, ModelOptimizationType
-from otx_opt.entities.report import Inspection, Report, figures_of
+from otx_opt.entities.report import Candidate, Inspection, Report, figures_of
 from otx_opt.entities.schema import merged
-from otx_opt.errors import BudgetNotMet, InputError, first_line, unknown_name
+from otx_opt.errors import BudgetNotMet, InputError, unknown_name
 from otx_opt.files import parse_yaml
 from otx_opt.gate.goal import Goal
 from otx_opt.gate.standings import UNFINISHED
-from otx_opt.network.compact import expanded
+from otx_opt.network.compact import CANDIDATE_WEIGHTS, compact_weights
+from otx_opt.network.stored_weights import StoredWeights
 from otx_opt.pipeline.conclusion import accepted_reason
 from otx_opt.pipeline.loading import RECIPE_FILE
-from otx_opt.pipeline.packaging import CANDIDATE_WEIGHTS, Result, config_text, modelinfo, read_unmet, report_files
+from otx_opt.pipeline.packaging import Result, config_text, modelinfo, read_unmet, report_files
 from otx_opt.runtimes.choice import RUNTIMES, kept_files
 
 
@@ -49,15 +46,13 @@ def pick_candidate(source: ModelEntity | Path, name: str, max_drop: float | None
     if not goal.fast_enough(chosen) and chosen.size_bytes >= report.baseline.size_bytes:
         raise BudgetNotMet(f"{name} is neither measurably faster than the original nor smaller.")
 
-    own = _tensors(read, "weights.pth") if parent else {}
-    if parent and chosen.weights == report.lineage()[-1].weights:
-        state = own["model"]
-    elif report.format_version == 1:
-        state = _tensors(read, f"candidates/{chosen.weights}.pth")
-    else:
-        state = expanded(_tensors(read, CANDIDATE_WEIGHTS)[chosen.weights])
+    weights = StoredWeights(report, read, is_entity=parent is not None)
+    own = weights.file("weights.pth") if parent else {}
+    stages = [report.lineage(each.candidate)[-1] for each in chosen.details.stages]
+    plain = _best_plain(report, goal, stages[-1]) if stages else chosen
+    state = weights.state(plain.weights)
     for each in report.candidates:
-        each.within_budget, each.kept = goal.within_budget(each), False
+        each.within_budget, each.kept = goal.within_budget(each) and not each.details.borrowed, False
     verdict = {"verdict": "accepted", "reason": accepted_reason(chosen, goal), "budget": goal.budget}
     inspection = Inspection.model_validate_json(read(f"candidates/{name}/inspection.json"))
     report = Report.model_validate(
@@ -65,6 +60,7 @@ def pick_candidate(source: ModelEntity | Path, name: str, max_drop: float | None
         | verdict
         | figures_of(chosen)
         | {"inspection": inspection, "test": None, "exports": [], "latency_target_ms": None}
+        | {"plain_candidate": plain.name if stages else None}
     )
     report.notes = [*report.notes, f"{name} was picked from a finished search."]
 
@@ -73,6 +69,8 @@ def pick_candidate(source: ModelEntity | Path, name: str, max_drop: float | None
         key: read(key) for key in ("label_schema.json", RECIPE_FILE, *(BASELINE_FOLDER + key for key in own_files))
     }
     files |= {key: read(f"candidates/{name}/{key}") for key in own_files}
+    if others := {each.weights for each in stages} - {plain.weights}:
+        files[CANDIDATE_WEIGHTS] = compact_weights((key, weights.state(key)) for key in sorted(others))
     for folder, figures in (("", chosen), (BASELINE_FOLDER, report.baseline)):
         if sum(len(files[folder + key]) for key in runtime.files) != figures.size_bytes:
             raise InputError(f"The files of {folder or name} in {source} are not of the size that the report gives.")
@@ -93,12 +91,11 @@ def pick_candidate(source: ModelEntity | Path, name: str, max_drop: float | None
     return entity
 
 
-def _tensors(read: Callable[[str], bytes], key: str) -> dict[str, Any]:
-    content = read(key)
-    try:
-        return torch.load(io.BytesIO(content), weights_only=True)
-    except Exception as error:  # which kind depends on where the file is damaged
-        raise InputError(f"{key} is damaged: {first_line(error)}") from error
+def _best_plain(report: Report, goal: Goal, last_stage: Candidate) -> Candidate:
+    """Of those whose weights the job has kept."""
+    stored = [each for each in report.candidates if each.kept or each.name == report.candidate]
+    plain = [each for each in stored if each.is_plain and goal.within_budget(each)]
+    return max(plain, key=lambda each: each.speedup, default=last_stage)
 
 
 def _open(source: ModelEntity | Path) -> tuple[ModelEntity | None, Callable[[str], bytes]]:

@@ -38,7 +38,7 @@ from otx_opt.recipe.composition import continued
 from otx_opt.recipe.recipe import Recipe
 from otx_opt.runtimes.base import Runtime
 from otx_opt.runtimes.choice import RUNTIMES
-from otx_opt.runtimes.ir import IR_FILES, Description, entity_model
+from otx_opt.runtimes.ir import IR_FILES, Description, entity_model, stages_of
 from otx_opt.runtimes.openvino import CompiledModel
 from otx_opt.task.problem import Problem
 
@@ -173,7 +173,8 @@ def check_export(job: Job) -> None:
 
 
 def _check_model(problem: Problem, network: Network, runtime: Runtime) -> None:
-    if not network.is_editable and any(node.get_type_name() in _QUANTIZED for node in network.export().get_ops()):
+    graphs = [] if network.is_editable else stages_of(network.export())
+    if any(node.get_type_name() in _QUANTIZED for graph in graphs for node in graph.get_ops()):
         raise InputError("The model's file is already quantized. Give the float model that it was made from.")
     if not runtime.runs_ir and (not network.is_editable or "onnx" not in problem.export_formats):
         raise InputError(f"The runtime {runtime.name} needs a PyTorch model, of a task that exports to ONNX.")

@@ -35,6 +35,9 @@ def summary(report: Report) -> Group:
         f"{after.latency_ms:.2f} ms",
         f"{report.speedup:.2f}x" + ("" if report.budget_only else " faster"),
     )
+    for path in report.paths:
+        speed = f"{before.latency_ms / path.latency_ms:.2f}x"
+        table.add_row(f"  {path.share:.0%} by {path.stage}", "", f"{path.latency_ms:.2f} ms", speed, style="dim")
     if report.baseline_precision != "FP32":
         over_fp32 = f"{report.speedup_over_fp32:.2f}x"
         table.add_row("  if pinned to FP32", f"{report.fp32_latency_ms:.2f} ms", "", over_fp32, style="dim")

@@ -3,10 +3,12 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import openvino as ov
 
 from otx_opt.runtimes.base import Deployment
-from otx_opt.runtimes.timing import Images, KernelTimes, Timer, Timing
+from otx_opt.runtimes.ir import stages_of
+from otx_opt.runtimes.timing import KernelTimes, Timer, Timing, Workload
 
 _MULTIPLY_ADDS_PER_MS = {"f32": 3e7, "default": 4.5e7, "int8": 1e8}
 _MS_PER_LAYER = 0.002
@@ -16,25 +18,29 @@ class CountingTimer(Timer):
     """Gives each model the time that its multiply-adds would take at a fixed rate, without running it."""
 
     def compare(
-        self, models: Sequence[Deployment], seconds: float, objective: str = "latency", images: Sequence[Images] = ()
+        self, models: Sequence[Deployment], seconds: float, objective: str = "latency", work: Sequence[Workload] = ()
     ) -> list[Timing]:
-        latencies = [sum(time for _, time in each) for each in self.profile(models, seconds)]
-        speedups = [latencies[0] / each for each in latencies]
-        return [Timing(ms, ratio, (0.99 * ratio, 1.01 * ratio)) for ms, ratio in zip(latencies, speedups, strict=True)]
+        timings: list[Timing] = []
+        for place, model in enumerate(models):
+            stages = stages_of(model.runtime.as_ir(model.model))
+            paths = np.cumsum([sum(time for _, time in _layer_times(each, model.precision)) for each in stages])
+            mean = float(paths @ (work[place].shares if work else [1]))
+            ratio = timings[0].latency_ms / mean if timings else 1
+            timings.append(Timing(mean, ratio, (0.99 * ratio, 1.01 * ratio), tuple((paths / mean).tolist())))
+        return timings
 
     def profile(self, models: Sequence[Deployment], seconds: float) -> list[KernelTimes]:
-        return [_layer_times(each) for each in models]
+        return [_layer_times(each.runtime.as_ir(each.model), each.precision) for each in models]
 
 
-def _layer_times(deployment: Deployment) -> KernelTimes:
+def _layer_times(graph: ov.Model, precision: str) -> KernelTimes:
     times = []
-    for node in deployment.runtime.as_ir(deployment.model).get_ordered_ops():
-        if ("Convolution" in node.get_type_name() or node.get_type_name() == "MatMul") and node.output(
-            0
-        ).partial_shape.is_static:
+    for node in graph.get_ordered_ops():
+        is_weighted = "Convolution" in node.get_type_name() or node.get_type_name() == "MatMul"
+        if is_weighted and node.output(0).partial_shape.is_static:
             data, weights = node.input_values()[:2]
             each = data.shape[-1] if node.get_type_name() == "MatMul" else math.prod(weights.shape) / node.shape[1]
-            rate = _MULTIPLY_ADDS_PER_MS["int8" if _is_quantized(weights.node) else deployment.precision]
+            rate = _MULTIPLY_ADDS_PER_MS["int8" if _is_quantized(weights.node) else precision]
             times.append(([node.get_friendly_name()], _MS_PER_LAYER + math.prod(node.shape) * each / rate))
     return times
 

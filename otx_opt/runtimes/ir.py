@@ -106,8 +106,7 @@ def finished(graph: ov.Model, finish: Callable[[Any], list[ov.Output]], names: S
     graph = graph.clone()
     raw = [output.node.input_value(0) for output in graph.outputs]
     # An IR that we wrote may come back as an input, with the marks of its own raw outputs further in.
-    for output in _marked_raw(graph):
-        output.tensor.set_names(set())
+    forget_raw_outputs(graph)
     outputs = finish(one_or_all(raw))
     if len(raw) > 1:  # each needs a mark, which it would lose to the name of an output
         outputs = [ops.convert(each, each.element_type).output(0) if each in raw else each for each in outputs]
@@ -126,6 +125,17 @@ def unfinished(graph: ov.Model) -> ov.Model:
     """The part of a finished graph that gives the raw outputs."""
     raw = _marked_raw(graph)
     return ov.Model(raw, graph.get_parameters(), graph.friendly_name).clone() if raw else graph
+
+
+def forget_raw_outputs(graph: ov.Model) -> None:
+    for output in _marked_raw(graph):
+        output.tensor.set_names(set())
+
+
+def stages_of(graph: ov.Model) -> list[ov.Model]:
+    """The graph itself and, if it is a cascade, the inner graph of each later stage."""
+    branch = next((node for node in graph.get_ops() if node.get_type_name() == "If"), None)
+    return [graph, *(stages_of(branch.get_else_body()) if branch else [])]
 
 
 def _marked_raw(graph: ov.Model) -> list[ov.Output]:

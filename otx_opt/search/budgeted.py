@@ -3,31 +3,31 @@
 from __future__ import annotations
 
 import gc
-import logging
 import math
 from functools import partial
 from typing import TYPE_CHECKING
 
 from otx_opt.entities.report import Candidate, Details
-from otx_opt.errors import InputError, JobCancelled, first_line, some_of
+from otx_opt.errors import InputError, some_of
 from otx_opt.gate.gate import Origin, Proposal
-from otx_opt.job.control import OutOfTime
 from otx_opt.job.job import Job
 from otx_opt.job.workspace import BASELINE
 from otx_opt.modifiers.pruning.planning import Plan
-from otx_opt.modifiers.pruning.students import Students, return_free_memory
+from otx_opt.modifiers.pruning.students import Students
 from otx_opt.modifiers.quantization.trials import best_int8
+from otx_opt.modifiers.student_training import return_free_memory
 from otx_opt.runner.hook import Hook
 from otx_opt.runner.runner import Runner
 from otx_opt.runtimes.base import Deployment
 from otx_opt.runtimes.openvino import OPENVINO
+from otx_opt.search.cascades import Cascades
 from otx_opt.search.forecast import Point
+from otx_opt.search.guard import keeping_the_result
 from otx_opt.search.strategy import Step, Strategy
 
 if TYPE_CHECKING:
     from otx_opt.search.options import PruningSearch
 
-logger = logging.getLogger("otx_opt")
 # Past this distance, a higher learning rate no longer helps.
 _FARTHEST_STUDENT = 6
 
@@ -40,14 +40,8 @@ def search(job: Job, options: PruningSearch) -> None:
     if standings.goal.latency_target_ms and any(not each.is_from_search for each in standings.qualifying()):
         return
     try:
-        Search(job, options).run()
-    except (OutOfTime, JobCancelled, OSError):
-        raise
-    except Exception as error:  # a model may defeat any step here, and that must not cost a result in hand
-        if not standings.best():
-            raise
-        logger.debug("The search failed.", exc_info=True)
-        job.control.note(f"The search for a smaller model ended early. {type(error).__name__}: {first_line(error)}")
+        with keeping_the_result(job, "a smaller model"):
+            Search(job, options).run()
     finally:
         if not any(each.is_from_search for each in standings):
             job.control.note("Nothing was pruned: no smaller candidate was finished.")
@@ -61,9 +55,10 @@ class Search(Hook):
         self._students = Students(job, options)
         self.shrinker, plain = self._students.shrinker, self._students.unpruned
         start = Point(job.network.working_size, 0, *((plain.speedup, plain.distance) if plain else (1, 0)))
-        self._strategy = Strategy(
-            job.gate.standings, start, job.gate.baseline.latency_ms, plain.name if plain else None
-        )
+        cascading = job.problem.cascading(job.data.label_schema) if job.builds_cascades else None
+        self._cascades = Cascades(job, cascading) if cascading else None
+        planner, start_name = self._cascades.planner if self._cascades else None, plain.name if plain else None
+        self._strategy = Strategy(job.gate.standings, start, job.gate.baseline.latency_ms, start_name, planner)
         if skipped := self.shrinker.skipped:
             reasons = (f"{name} (tied to {reason})" for name, reason in skipped.items())
             job.control.note(f"{len(skipped)} channel groups cannot be pruned: {some_of(reasons, 6)}.")
@@ -95,6 +90,8 @@ class Search(Hook):
     def take(self, step: Step) -> Candidate:
         origin = Origin(step.name, step.parent, Details(search=step.how), step.same_structure)
         candidate = self._job.gate.judge(origin, partial(self._distilled if step.how.rounds else self._shrunk, step))
+        if self._cascades:
+            self._cascades.improve()
         self._report_progress()
         return candidate
 

@@ -1,13 +1,14 @@
-"""The modifiers that look for a smaller model: within the budget, or at a given pruning rate."""
+"""The modifiers that look for a faster model: pruned within the budget or at a given rate, or a cascade."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, ClassVar, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from otx_opt.entities.quantization import Scope
 from otx_opt.entities.schema import Options
+from otx_opt.modifiers.base import Modifier
 from otx_opt.modifiers.pruning import Pruning
 
 if TYPE_CHECKING:
@@ -31,6 +32,27 @@ class PruningSearch(Pruning):
         from otx_opt.search.budgeted import search
 
         search(job, self)
+
+
+class Cascade(Modifier):
+    """Puts a small model in front of the best one, to answer the images that it is sure of.
+
+    It tries every candidate so far as a first stage, and so does a `pruning_search` after it with each of its own.
+    """
+
+    kind: ClassVar[str] = "cascade"
+    changes_structure: ClassVar[bool] = True
+    proposes: ClassVar[bool] = True
+
+    borrow: bool = True
+    """Also try small pretrained backbones from the Hugging Face hub."""
+    epochs: NonNegativeInt = 8
+    """For each round of training such a backbone, if time allows."""
+
+    def apply(self, job: Job) -> None:
+        from otx_opt.search.cascades import search_cascades
+
+        search_cascades(job, self)
 
 
 class Adaptation(Options):

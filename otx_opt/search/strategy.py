@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 from statistics import NormalDist, fmean
 
 from otx_opt.entities.report import Candidate, SearchStep
-from otx_opt.gate.estimate import Z_95
+from otx_opt.gate.estimate import Z_95, bound_by_labels
 from otx_opt.gate.standings import Standings
 from otx_opt.modifiers.pruning.planning import Plan
+from otx_opt.search.cascade_planner import CascadePlanner
 from otx_opt.search.forecast import Point, forecast
 
 _FIRST_SPEEDUP = 1.4
@@ -29,6 +30,8 @@ _ZOOM_ALLOWANCE = 1.03
 _INDEPENDENT_NOISE = 0.55
 # A cut this close in speed to one that labels vetoed makes many of the same mistakes, and has half the chance.
 _SIBLING_GAP = 1.1
+# The share of the images that a first stage must pass on grows with about this power of its distance.
+_PASSING_POWER = 0.7
 
 
 @dataclass(frozen=True)
@@ -52,9 +55,20 @@ class Strategy:
     Whoever takes a step enters its candidate in `standings` before asking for the next.
     """
 
-    def __init__(self, standings: Standings, start: Point, baseline_ms: float, start_name: str | None = None) -> None:
-        """`start` is the model before any cut, and `start_name` its candidate if it has one."""
-        self._start_name = start_name
+    def __init__(
+        self,
+        standings: Standings,
+        start: Point,
+        baseline_ms: float,
+        start_name: str | None = None,
+        cascades: CascadePlanner | None = None,
+    ) -> None:
+        """`start` is the model before any cut, and `start_name` its candidate if it has one.
+
+        With `cascades`, a model far past the budget is still worth making, as a first stage.
+        """
+        self._start_name, self._cascades, self._baseline_ms = start_name, cascades, baseline_ms
+        self._passing_on: dict[str, float] = {}
         self._standings, self._goal, self._start = standings, standings.goal, start
         self._needed_speedup = baseline_ms / self._goal.latency_target_ms if self._goal.latency_target_ms else None
 
@@ -109,7 +123,11 @@ class Strategy:
     def _wants_smaller_input(self, last: Candidate) -> bool:
         if self._needed_speedup and self._goal.fast_enough(last):
             return False
-        return 1.5 * last.expected_drop <= self._goal.budget  # each step down about doubles the distance
+        # Each step down about doubles the distance, and takes a third off the time.
+        return (
+            1.5 * last.expected_drop <= self._goal.budget
+            or self._cascade_gain(1.5 * last.speedup, 2 * last.distance) > 0
+        )
 
     def next_move(self, plans: Sequence[Plan], *, may_distil: bool, cuts_left: float) -> Point | Candidate | None:
         """A setting to cut to, or a candidate to distil. `cuts_left` is the time that is left, counted in cuts."""
@@ -117,6 +135,12 @@ class Strategy:
         if len(plans) > 1 and not any(point.level for point in measured):
             # The first cut gives the forecast its scale. It goes to the fastest size that has budget to spare.
             roomy = [point for point in measured if self._fits(1.5 * point.distance)] or measured[:1]
+            if leads := [
+                point for point in measured if self._cascade_gain(_FIRST_SPEEDUP * point.speedup, point.distance)
+            ]:
+                roomy = [
+                    max(leads, key=lambda point: self._cascade_gain(point.speedup * _FIRST_SPEEDUP, point.distance))
+                ]
             level = min(range(1, len(plans)), key=lambda level: abs(plans[level].speedup - _FIRST_SPEEDUP))
             return replace(max(roomy, key=lambda point: point.speedup), level=level)
 
@@ -191,20 +215,49 @@ class Strategy:
 
     def _expected_gain(self, speedup: float, distance: float, residual: float = 0, newness: float = 1) -> float:
         """The expected gain in speed over the best candidate, as a share of it. `newness` scales the noise."""
-        best = self._standings.best()
-        gain = speedup / (best.speedup if best else 1)
-        if gain < _LEAST_GAIN or not self._fits(distance):
+        gain = speedup / self._best_speedup()
+        if gain < _LEAST_GAIN:
             return 0
-        errors = sum(((each.drop_interval[1] - each.drop) / Z_95) ** 2 for each in self._standings)
-        spread = math.sqrt(errors * distance / (sum(each.distance for each in self._standings) + 1e-9))
-        measured = NormalDist(self._likely_drop(distance) + residual, _INDEPENDENT_NOISE * newness * spread + 1e-9)
-        return (gain - 1) * measured.cdf(self._goal.budget)
+        return max((gain - 1) * self._chance(distance, residual, newness), self._cascade_gain(speedup, distance))
+
+    def _best_speedup(self) -> float:
+        return best.speedup if (best := self._standings.best()) else 1
+
+    def _chance(self, distance: float, residual: float, newness: float) -> float:
+        """That a candidate at this distance passes the gate: by its distance, or else by labels alone."""
+        known, budget = self._standings.plain(), self._goal.budget
+        errors = sum(((each.drop_interval[1] - each.drop) / Z_95) ** 2 for each in known)
+        spread = math.sqrt(errors * distance / (sum(each.distance for each in known) + 1e-9))
+        noise = _INDEPENDENT_NOISE * newness * spread + 1e-9
+        if self._fits(distance):
+            return NormalDist(self._likely_drop(distance) + residual, noise).cdf(budget)
+        # Where the labels have passed a candidate that its distance would not, they may pass a bolder one too.
+        promoted = [each for each in known if each.within_budget and not self._fits(each.distance)]
+        if not (boldest := max(promoted, key=lambda each: each.distance, default=None)):
+            return 0
+        drop = boldest.drop + max(distance - boldest.distance, 0) / 2
+        return NormalDist(bound_by_labels(drop, Z_95 * spread, self._standings.images), noise).cdf(budget)
+
+    def _cascade_gain(self, speedup: float, distance: float) -> float:
+        """As a first stage. The time that goes to the last stage grows with the distance, as measured nearby."""
+        known = [(each.distance, self._passed_on_ms(each)) for each, _ in self.attempts()] if self._cascades else []
+        if not (known := [pair for pair in known if 0 < pair[1] < math.inf and pair[0] > 0]) or distance <= 0:
+            return 0
+        nearest = sorted(known, key=lambda pair: abs(math.log(pair[0] / distance)))[:3]
+        passed_on = fmean(ms * (distance / own) ** _PASSING_POWER for own, ms in nearest)
+        gain = 1 / (1 / speedup + passed_on / self._baseline_ms) / self._best_speedup()
+        return gain - 1 if gain >= _LEAST_GAIN else 0
+
+    def _passed_on_ms(self, first: Candidate) -> float:
+        if self._cascades and first.name not in self._passing_on:
+            self._passing_on[first.name] = self._cascades.passed_on_ms(first)
+        return self._passing_on[first.name]
 
     def _likely_drop(self, distance: float) -> float:
         """On the validation images. If close calls there fall the original's way, every candidate measures high."""
-        doubt = self._goal.budget
-        measured = doubt + sum(map(self._goal.binding_drop, self._standings))
-        expected = doubt + sum(each.expected_drop for each in self._standings)
+        doubt, known = self._goal.budget, self._standings.plain()
+        measured = doubt + sum(map(self._goal.binding_drop, known))
+        expected = doubt + sum(self._standings.expected_drop(each.distance) for each in known)
         return self._standings.expected_drop(distance) * measured / (expected + 1e-9)
 
     def _measured(self) -> list[Point]:

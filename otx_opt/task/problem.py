@@ -16,6 +16,7 @@ from otx_opt.entities.labels import LabelSchemaEntity
 from otx_opt.entities.preprocessing import Resize
 from otx_opt.entities.schema import Options
 from otx_opt.errors import InputError, unknown_name
+from otx_opt.task.cascading import Cascading
 from otx_opt.task.metric import Metric
 from otx_opt.task.raw_outputs import all_of
 
@@ -128,6 +129,11 @@ class Problem(ABC):
         """Between raw outputs. The teacher's may come from a larger input."""
         first, *others = ((a - b).square().mean() for a, b in zip(all_of(outputs), all_of(teacher), strict=True))
         return sum(others, first)
+
+    @classmethod
+    def cascading(cls, label_schema: LabelSchemaEntity) -> Cascading | None:
+        """None if a model's outputs do not say how sure it is of a whole image."""
+        return None
 
     # Scoring and showing. These must work without torch.
 

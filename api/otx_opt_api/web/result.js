@@ -42,7 +42,7 @@ export function resultParts(job) {
   const others = report.notes.filter((note) => !keyNotes.includes(note));
   const notes = others.length > 0 && section("Notes", el("ul", {}, others.map((note) => el("li", {}, note))));
   const contributes = report.optimized && report.speedup !== null && !report.budget_only;
-  return [top, [contributes && contributions(report), downloads(job, accepted), accepted && trial(job), notes]];
+  return [top, [report.paths?.length > 0 && cascade(report), contributes && contributions(report), downloads(job, accepted), accepted && trial(job), notes]];
 }
 
 function cards(report) {
@@ -59,6 +59,12 @@ function cards(report) {
     test && card(`Test ${metric}`, fixed(test.optimized), `from ${fixed(test.baseline)}${test.repeat ? ", a repeat" : ""}`),
     timed && card("Size", megabytes(optimized.size_bytes), `from ${megabytes(baseline.size_bytes)}`),
   );
+}
+
+function cascade({ paths, baseline }) {
+  const rows = paths.map(({ stage, share, latency_ms }) => [stage, `${(100 * share).toFixed(1)}%`, `${fixed(latency_ms)} ms`, `${fixed(baseline.latency_ms / latency_ms)}x`]);
+  const title = "The cascade";
+  return section(title, figures(title, ["Answered by", "Images", "Time", "Speed"], rows));
 }
 
 function contributions(report) {

@@ -25,6 +25,7 @@ from otx_opt.modifiers.pruning.sensitivity import Seen, observe
 from otx_opt.modifiers.pruning.walk import Walk
 from otx_opt.network.head import Head, watching_head
 from otx_opt.network.network import Network
+from otx_opt.network.resizing import closer_crop
 from otx_opt.runtimes import timing
 from otx_opt.runtimes.base import Deployment
 from otx_opt.runtimes.openvino import layer_name
@@ -36,8 +37,6 @@ _BATCH = 8
 _FEWEST_IMAGES = 48
 _PROFILES = 5
 _STUDY_BYTES = 0.2e9
-# A closer crop gives objects back some of the size that they were trained at.
-_ZOOM_POWER = 0.25
 # Of the time limit, what one pass of the original over the least-squares images may take.
 _PASS_SHARE = 0.01
 
@@ -99,7 +98,7 @@ class Shrinker:
     def resized(self, name: str, size: tuple[int, int], *, zoomed: bool = False) -> Network:
         start, network = self._start, self._start.cloned(name)
         if size != start.working_size:
-            zoom = (size[0] / start.working_size[0]) ** _ZOOM_POWER if zoomed else 1
+            zoom = closer_crop(size[0], start.working_size[0]) if zoomed else 1
             network.resize_inside(size, start.crop_share * zoom)
         return network
 

@@ -9,6 +9,7 @@ import openvino as ov
 from nncf.quantization.range_estimator import RangeEstimatorParameters, RangeEstimatorParametersSet
 
 from otx_opt.entities.quantization import QuantizationSettings
+from otx_opt.files import short_hash
 from otx_opt.job.job import Job
 from otx_opt.modifiers.quantization.channel_ranges import with_channel_ranges
 from otx_opt.modifiers.quantization.linear_layers import LinearForm, as_convolutions, best_linear_form
@@ -77,7 +78,8 @@ def nncf_arguments(
 
 def linear_form(job: Job) -> LinearForm:
     with errors_only("nncf"):
-        return LinearForm(job.workspace.remember("linear-form", lambda: best_linear_form(job.network.export())))
+        key = f"linear-form-{short_hash(job.network.architecture.get('name'))}"  # a cascade borrows other models
+        return LinearForm(job.workspace.remember(key, lambda: best_linear_form(job.network.export())))
 
 
 def float_graph(job: Job, network: Network) -> ov.Model:

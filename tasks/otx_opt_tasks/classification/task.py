@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from otx_opt import BaseTask, DatasetEntity, InputError, LabelSchemaEntity, Metric, ModelTemplate, Outputs
+from otx_opt import BaseTask, Cascading, DatasetEntity, InputError, LabelSchemaEntity, Metric, ModelTemplate, Outputs
 from otx_opt_tasks.classification import datasets, multi_label
 from otx_opt_tasks.classification.accuracy import Accuracy, BalancedAccuracy, are_probabilities, as_logits
+from otx_opt_tasks.classification.cascading import ManyLabels, OneLabel
 from otx_opt_tasks.classification.named import named_dataset
 from otx_opt_tasks.classification.targets import in_model_order
 from otx_opt_tasks.common.calibration import sigmoid, softmax
@@ -83,13 +84,18 @@ class ClassificationTask(BaseTask):
 
         if _is_multi_label(network) and raw.node.get_type_name() == "Sigmoid":
             return [raw.node.input_value(0)]
-        return [ops.log(ops.maximum(raw, np.float32(_LEAST_PROBABILITY))).output(0) if self._ends_in_softmax else raw]
+        if self._gives_probabilities(network):
+            return [ops.log(ops.maximum(raw, np.float32(_LEAST_PROBABILITY))).output(0)]
+        return [raw]
 
     def finish_tensors(self, network: Network, raw: Tensor) -> tuple[Tensor, ...]:
         last_step = network.export().output(0).node.input_value(0).node if _is_multi_label(network) else None
         if last_step and last_step.get_type_name() == "Sigmoid":
             return (raw.logit(1e-7),)
-        return (raw.clamp_min(_LEAST_PROBABILITY).log() if self._ends_in_softmax else raw,)
+        return (raw.clamp_min(_LEAST_PROBABILITY).log() if self._gives_probabilities(network) else raw,)
+
+    def _gives_probabilities(self, network: Network) -> bool:
+        return self._ends_in_softmax and not network.is_borrowed
 
     def classes_in(self, target: int | tuple[int, ...]) -> tuple[int, ...]:
         return (target,) if isinstance(target, int) else ()
@@ -106,6 +112,10 @@ class ClassificationTask(BaseTask):
         logits = _yes_or_no if _is_multi_label(network) else _tensor_logits
         ours, theirs = ((logits(each) / temperature).log_softmax(-1) for each in (outputs, teacher))
         return temperature**2 * (theirs.exp() * (theirs - ours)).sum() / len(outputs)
+
+    @classmethod
+    def cascading(cls, label_schema: LabelSchemaEntity) -> Cascading:
+        return ManyLabels() if label_schema.multi_label else OneLabel()
 
     @classmethod
     def metrics(cls, label_schema: LabelSchemaEntity) -> Sequence[Metric]:

@@ -19,7 +19,7 @@ from otx_opt import (
 from otx_opt_tasks.classification.models.heads import head_sizes_in, last_head, resize_heads
 from otx_opt_tasks.classification.models.open_mmlab import build_from_config
 from otx_opt_tasks.common import sources
-from otx_opt_tasks.common.families import Architecture, Family, OwnCode, State
+from otx_opt_tasks.common.families import Architecture, Family, OwnCode, State, needs_training
 from otx_opt_tasks.common.hf_processor import follow_processor
 from otx_opt_tasks.common.sources import fetching, import_transformers
 
@@ -72,7 +72,11 @@ class Timm(Classifiers):
         sources.check_timm_name(name)
         with fetching(f"timm:{name}"):
             module = timm.create_model(name, pretrained=pretrained)
-        labels = _imagenet_labels(module) if pretrained else None
+        labels = _imagenet_labels(module) if pretrained and module.num_classes else None
+        if not module.num_classes:  # a bare backbone, such as DINOv2
+            if pretrained and not training:
+                raise needs_training(f"timm:{name}")
+            module.reset_classifier(1)
         return Network(module, _timm_preprocessing(module), {"name": name}, labels)
 
 
