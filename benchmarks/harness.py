@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import otx_opt  # isort: skip (it turns telemetry off, so it comes before nncf and openvino)
 
@@ -88,7 +89,7 @@ def run_job(flags: Sequence[object], out: Path, command: str = "optimize") -> Ru
     return Run(out, *cost)
 
 
-def remembered(record: Path, measure: Callable[[], float]) -> float:
+def remembered(record: Path, measure: Callable[[], Any]) -> Any:
     if not record.exists():
         record.write_text(json.dumps(measure()))
     return json.loads(record.read_text())

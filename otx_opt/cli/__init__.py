@@ -1,5 +1,7 @@
 """The command line. Commands import their work when they run, so that --help is instant."""
 
+import atexit
+import gc
 import io
 import logging
 import os
@@ -11,6 +13,8 @@ import typer
 
 from otx_opt.cli import conversion, inspection, jobs, remote, service, training
 from otx_opt.errors import JobCancelled, OtxOptError, first_line
+
+_OBJECTS_PER_COLLECTION = 100_000
 
 app = typer.Typer(
     help="The fastest OpenVINO model that keeps your accuracy budget.",
@@ -44,6 +48,10 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a class's name may be past what the terminal can show
         sys.stdout.reconfigure(errors="backslashreplace")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # The libraries make millions of lasting objects as they are imported. The collector would go through them again
+    # and again, and once more at the exit.
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
+    atexit.register(gc.freeze)
     try:
         app()
     except OtxOptError as error:

@@ -47,7 +47,7 @@ class NNCFOptimization(Options):
 class PotParameters(Options):
     preset: Literal["Performance", "Mixed"] = "Performance"
     """The first activation scheme to try: symmetric (Performance) or asymmetric (Mixed)."""
-    stat_subset_size: int = Field(300, ge=1, le=1000)
+    stat_subset_size: int = Field(100, ge=1, le=1000)
     """Training images to calibrate on."""
 
 

@@ -20,7 +20,7 @@ from otx_opt.job.workspace import BASELINE
 from otx_opt.network.finishing import finished_for, to_openvino
 from otx_opt.runtimes.ir import Description, entity_model
 
-_TIMING_SECONDS = 0.5
+_TIMING_SECONDS = 0.3
 _FEWEST_TO_TELL_A_SWAP = 5
 _MOST_FURTHER_IMAGES = 200
 _DOUBTFUL_SCORE = 50

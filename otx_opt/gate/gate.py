@@ -39,7 +39,7 @@ from otx_opt.task.metric import Deviation
 
 logger = logging.getLogger("otx_opt")
 CHANGED_IMAGES = 6
-_TIMING_SECONDS = 1.0
+_TIMING_SECONDS = 0.6
 
 
 @dataclass(frozen=True)

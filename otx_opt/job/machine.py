@@ -28,3 +28,8 @@ def describe_machine() -> dict[str, str]:
         "python": platform.python_version(),
         **{package: version(package) for package in ("otx-opt", "openvino", "nncf", "torch")},
     }
+
+
+def sums_in_32_bits() -> bool:
+    """Whether this CPU's INT8 kernels are free of the overflow that 7-bit weights guard against."""
+    return bool(torch.cpu.get_capabilities().get("avx512_vnni"))

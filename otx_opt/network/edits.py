@@ -21,6 +21,9 @@ _SIZE_ATTRIBUTES = (
     "num_channels",
     "num_parameters",
     "normalized_shape",
+    "num_heads",
+    "num_attention_heads",
+    "attn_dim",
 )
 
 

@@ -16,8 +16,7 @@ from otx_opt.job.machine import describe_machine
 from otx_opt.job.workspace import BASELINE
 from otx_opt.runtimes.openvino import float_type
 
-_FINAL_TIMING_SECONDS = 2.5
-_MODELS_IN_THAT_TIME = 3
+_TIMING_SECONDS_PER_MODEL = 0.6
 _CONVERTING_SECONDS = 10
 # With fewer, one changed answer moves a class's score by more than 5 points.
 _FEWEST_TO_PROTECT = 20
@@ -170,8 +169,8 @@ def _sparsity_note(job: Job, shown: Candidate) -> str:
 
 
 def _timing_seconds(job: Job) -> float:
-    crowding = max(len(job.gate.standings.structures()) / _MODELS_IN_THAT_TIME, 1)
-    return min(_FINAL_TIMING_SECONDS * crowding, 0.03 * job.control.time_limit)
+    models = len(job.gate.standings.structures()) + 1
+    return min(_TIMING_SECONDS_PER_MODEL * models, 0.03 * job.control.time_limit)
 
 
 def _score_test_split(job: Job, chosen: Candidate, scored_test_sets: Collection[str]) -> HeldOutScore:

@@ -39,7 +39,7 @@ def add_exports(job: Job, report: Report) -> None:
             staging.replace(job.outputs / "exports" / record.name)
         else:
             job.control.note(f"{_miss(job, record)} It was left out.")
-    report.notes, report.seconds = job.control.notes, job.control.elapsed
+    report.notes, report.key_notes, report.seconds = job.control.notes, job.control.key_notes, job.control.elapsed
 
 
 def export_alone(job: Job, recipe: Recipe, environment: TaskEnvironment, folder: Path) -> ExportRecord:

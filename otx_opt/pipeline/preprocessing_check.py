@@ -152,7 +152,7 @@ class _Race:
         """None if the model does not take that size."""
         network, steps = self._network, self._network.preprocessing
         if size == steps.input_size:
-            return CompiledModel(to_openvino(self._problem, network)).outputs
+            return CompiledModel(to_openvino(self._problem, network), "default").outputs
         try:
             return run_without_export(self._problem, network.with_preprocessing(steps.changed(input_size=size)))
         except (InputError, RuntimeError):

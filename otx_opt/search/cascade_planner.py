@@ -13,6 +13,7 @@ from otx_opt.gate.estimate import bound_by_labels
 from otx_opt.gate.goal import LEAST_SPEEDUP
 from otx_opt.gate.scoring import Reference
 from otx_opt.gate.standings import Standings
+from otx_opt.modifiers.cascade.joining import Decision
 from otx_opt.task.cascading import Cascading
 
 Outputs = Mapping[InferencePrecision, np.ndarray]
@@ -41,7 +42,7 @@ class CascadePlanner:
     ) -> None:
         self._standings, self._reference, self._cascading = standings, reference, cascading
         self._outputs = cache(outputs)
-        self._gain, self._scored, self._holds = cache(self._find_gain), cache(self._score), cache(self._test)
+        self._gain, self._plans, self._holds = cache(self._find_gain), cache(self._all_plans), cache(self._test)
 
     def next_plan(self) -> CascadePlan | None:
         """One that should be clearly faster than the best candidate so far."""
@@ -56,13 +57,13 @@ class CascadePlanner:
         if first.latency_ms >= bar_ms:
             return None
         failed = {tuple(each.details.stages) for each in self._standings if not each.within_budget}
-        plans = [plan for chain in self._chains(first) for plan in self._plans(chain)]
+        plans = [plan for chain in self._chains(first) for plan in self._plans(*(each.name for each in chain))]
         hopeful = sorted((each for each in plans if each.latency_ms < bar_ms), key=lambda each: each.latency_ms)
         return next((each for each in hopeful if each.stages not in failed and self._holds(each.stages)), None)
 
     def passed_on_ms(self, first: Candidate) -> float:
         """The least mean time that a last stage would take behind it, however slow `first` itself is."""
-        plans = (plan for last in self.last_stages()[:1] for plan in self._plans([first, last]))
+        plans = (plan for last in self.last_stages()[:1] for plan in self._plans(first.name, last.name))
         return next((each.latency_ms - first.latency_ms for each in plans if self._holds(each.stages)), math.inf)
 
     def last_stages(self) -> list[Candidate]:
@@ -89,11 +90,11 @@ class CascadePlanner:
             # The slowest path must beat the original.
             yield from (each for each in chains if LEAST_SPEEDUP * _path_ms(each)[-1] < last.latency_ms * last.speedup)
 
-    def _plans(self, chain: Sequence[Candidate]) -> Iterator[CascadePlan]:
+    def _all_plans(self, *names: str) -> list[CascadePlan]:
         """One for each setting of the thresholds."""
-        *early, last = chain
+        *early, last = chain = [self._standings[name] for name in names]
         path_ms = _path_ms(chain)
-        confidences = [self._scored(each.name, each.inference_precision)[1] for each in early]
+        confidences = list(map(self._confidence, early))
 
         def settings(place: int, paths: np.ndarray) -> Iterator[tuple[tuple[CascadeStage, ...], np.ndarray]]:
             if place == len(early):
@@ -105,8 +106,8 @@ class CascadePlanner:
                 for later, final in settings(place + 1, paths + ((paths == place) & (confidence < threshold))):
                     yield (stage, *later), final
 
-        for stages, paths in settings(0, np.zeros(len(confidences[0]), int)):
-            yield CascadePlan(stages, paths, float(path_ms[paths].mean()))
+        found = settings(0, np.zeros(len(confidences[0]), np.int8))
+        return [CascadePlan(stages, paths, float(path_ms[paths].mean())) for stages, paths in found]
 
     def _planned_ms(self, candidate: Candidate) -> float:
         """By the same arithmetic as a plan, so that a plan's own error does not pass for a gain."""
@@ -118,26 +119,18 @@ class CascadePlanner:
     def _find_gain(self, name: str) -> float:
         return self._cascading.matching_gain(self._outputs(name)["f32"], self._reference.outputs)
 
-    def _score(self, name: str, precision: InferencePrecision) -> tuple[np.ndarray, np.ndarray]:
-        """An early stage's scores, and its confidence."""
-        scores = self._outputs_at(name, precision) * np.float32(self._gain(name))
-        return scores, self._cascading.confidence(torch.from_numpy(scores)).numpy()
+    def _confidence(self, stage: Candidate) -> np.ndarray:
+        scores = torch.from_numpy(self._outputs_at(stage.name, stage.inference_precision))
+        return self._cascading.confidence(scores * self._gain(stage.name)).numpy()
 
     def _outputs_at(self, name: str, precision: InferencePrecision) -> np.ndarray:
         return self._outputs(name).get(precision, self._outputs(name)["f32"])
 
-    def mixed(self, stages: Sequence[CascadeStage], precision: InferencePrecision) -> np.ndarray:
-        """What the joined file would give."""
-        outputs = self._outputs_at(stages[-1].candidate, precision)
-        for stage in reversed(stages[:-1]):
-            scores, confidence = self._scored(stage.candidate, precision)
-            outputs = np.where(confidence[:, None] >= (stage.threshold or 0), scores, outputs)
-        return outputs
-
     def _test(self, stages: tuple[CascadeStage, ...]) -> bool:
         reference, standings, metric = self._reference, self._standings, self._reference.scoring.metric
         for precision in {precision for each in stages for precision in self._outputs(each.candidate)}:
-            outputs = self.mixed(stages, precision)
+            parts = {each.candidate: self._outputs_at(each.candidate, precision) for each in stages}
+            outputs = cascade_outputs(stages, parts, self._cascading)
             # The interval takes far longer than the drop, which rules most settings out by itself.
             drop = metric.drop(reference.score, metric.score(outputs, reference.targets))
             if bound_by_labels(drop, 0, standings.images) > standings.goal.budget:
@@ -146,6 +139,17 @@ class CascadePlanner:
             if not standings.goal.allows(bound, reference.further_drops([outputs])):
                 return False
         return True
+
+
+def cascade_outputs(
+    stages: Sequence[CascadeStage], outputs: Mapping[str, np.ndarray], cascading: Cascading
+) -> np.ndarray:
+    """What the joined file gives, from the outputs of its stages."""
+    answers = outputs[stages[-1].candidate]
+    for stage in reversed(stages[:-1]):
+        scores, is_sure = Decision(cascading, stage).forward(torch.from_numpy(outputs[stage.candidate]))
+        answers = np.where(is_sure.numpy()[:, None], scores.numpy(), answers)
+    return answers
 
 
 def _path_ms(chain: Sequence[Candidate]) -> np.ndarray:

@@ -10,10 +10,8 @@ from otx_opt.entities.report import Borrowed, Details
 from otx_opt.errors import InputError
 from otx_opt.gate.gate import Origin, Proposal
 from otx_opt.job.job import Job
-from otx_opt.modifiers.cascade.borrowing import Borrower
+from otx_opt.modifiers.cascade.borrowing import Borrower, small_backbones
 from otx_opt.modifiers.cascade.joining import joined
-from otx_opt.modifiers.quantization.linear_layers import multiply_adds
-from otx_opt.modifiers.quantization.post_training import WEIGHTED
 from otx_opt.runner.hook import Hook
 from otx_opt.runner.runner import Runner
 from otx_opt.search.cascade_planner import CascadePlan, CascadePlanner
@@ -26,8 +24,6 @@ if TYPE_CHECKING:
 
 # The joined file may round otherwise than its parts did, and just miss the budget.
 _TRIES = 3
-# A backbone must need this many times fewer multiply-adds than the job's model. Small ones run less efficiently.
-_LEAST_SAVING = 3
 _HUB_PATIENCE_SECONDS = 5
 _ROUND_SHARE = 0.3
 
@@ -79,9 +75,7 @@ class _Borrowing(Hook):
     def run(self) -> None:
         job, standings = self._job, self._job.gate.standings
         strategy = FirstStages(standings, self._cascades.planner)
-        work = sum(multiply_adds(node) for node in job.network.export().get_ops() if node.get_type_name() in WEIGHTED)
-        small = [each for each in self._cascades.cascading.backbones if _LEAST_SAVING * each.multiply_adds < work]
-        for step in strategy.fitting_steps(small):
+        for step in strategy.fitting_steps(small_backbones(job, self._cascades.cascading)):
             if step.name in standings or self._is_at_hand(step.backbone):
                 self._take(step)
         for step in strategy.training_steps() if job.terms.may_train and self._options.epochs else ():

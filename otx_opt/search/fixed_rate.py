@@ -86,6 +86,8 @@ class _Trials(Hook):
 
     def _may_prune(self, group: ChannelGroup) -> bool:
         options = self._options
+        if group.unit > 1:  # attention heads are no filters
+            return False
         for member in group.members:
             layer: Any = self._job.network.module.get_submodule(member.layer)
             downsamples = max(getattr(layer, "stride", (1,))) > 1 and member.layer != self._first_layer

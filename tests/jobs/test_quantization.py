@@ -9,9 +9,11 @@ from torch import nn
 
 import otx_opt
 from otx_opt import BudgetNotMet, Network
+from otx_opt.job.machine import sums_in_32_bits
 from otx_opt.modifiers.quantization.channel_ranges import with_channel_ranges
 from otx_opt.modifiers.quantization.float_layers import Rewiring
 from otx_opt.modifiers.quantization.linear_layers import as_convolutions, token_layers
+from otx_opt.modifiers.quantization.partial_runs import PartialRuns
 from otx_opt.modifiers.quantization.post_training import is_transformer
 from otx_opt.runtimes.ir import entity_model
 from otx_opt.runtimes.openvino import CompiledModel, default_float_type, layer_name
@@ -46,7 +48,8 @@ def test_impossible_budget_tries_every_step_and_is_not_met(model, data, tmp_path
         otx_opt.optimize(model, data, max_drop=0, options=options, out=tmp_path / "out")
     report = raised.value.report
     names = [candidate.name for candidate in report.candidates]
-    assert names[:3] == ["int8", "int8-channels", "int8-overflow"]
+    assert names[:2] == ["int8", "int8-channels"]
+    assert ("int8-overflow" in names) != sums_in_32_bits()
     assert {"int8-minmax", "int8-bias"} < set(names)
     assert any("float" in name for name in names)
     assert names[-1] == "qat-epoch1"
@@ -122,6 +125,11 @@ def test_rewiring_every_layer_gives_the_original_back(transformer):
     name = "blocks.0.mlp.fc2" if transformer else "2.first.0"
     layer = next(each for each in rewiring.layers if layer_name([each]) == name)
     assert 1e-5 < error(rewiring.only_quantized(layer), graph) < error(int8, graph)
+
+    runs = PartialRuns(graph, INPUTS[:2])
+    for layer, nodes in rewiring.layers.items():
+        whole = CompiledModel(rewiring.only_quantized(layer)).run(INPUTS[:2])
+        np.testing.assert_allclose(runs.outputs(rewiring.only_quantized(layer), nodes)[0], whole, atol=1e-3)
 
 
 def test_linear_layers_as_convolutions_give_the_same_outputs():

@@ -12,7 +12,7 @@ from otx_opt.runtimes.openvino import CompiledModel
 from tests.support import tiny
 
 SEARCH = "recipe.stages.search.modifiers.pruning_search"
-QUICK = tiny.OPTIONS | {f"{SEARCH}.most_images": 48, f"{SEARCH}.distillation_epochs": 1}
+QUICK = tiny.OPTIONS | {"job.cascade": False, f"{SEARCH}.most_images": 48, f"{SEARCH}.distillation_epochs": 1}
 FP32 = {"nncf_optimization": {"enable_quantization": False, "enable_pruning": True}}
 
 

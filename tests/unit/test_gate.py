@@ -87,10 +87,13 @@ def test_interval_is_not_empty_when_nothing_changed():
     assert METRIC.drop_error(logits, logits, labels) > 4
 
 
-def test_labels_veto_but_never_promote():
+def test_labels_veto_and_promote_only_on_clear_evidence():
     lucky, unlucky = candidate("lucky", 4, distance=3, drop=-1, error=1), candidate("unlucky", 3, drop=1.2)
     standings = Standings(Goal(1), [candidate("plain", 2), lucky, unlucky])
     assert [each.name for each in standings.qualifying()] == ["plain"]
+    standings.add(candidate("learned", 5, distance=6, drop=-2.7, error=0.8))
+    assert standings.best().name == "learned"
+    assert not Standings(Goal(1), [candidate("unchanged on few", 5, distance=6, error=0)], images=50).best()
 
 
 def test_within_budget_but_not_faster_does_not_qualify():

@@ -57,7 +57,7 @@ class Tangle(nn.Module):
         ),
         (tiny.convnet, {"1.first.0", "2.first.0", "3.0"}, {}),
         (lambda: timm.create_model("test_efficientnet"), {"conv_head"}, {}),
-        (lambda: timm.create_model("test_vit", img_size=32, depth=1), {"blocks.0.mlp.fc1"}, {"blocks.0.attn.qkv": ""}),
+        (lambda: timm.create_model("test_vit", img_size=32, depth=1), {"blocks.0.mlp.fc1", "blocks.0.attn"}, {}),
     ],
 )
 def test_cut_channels_equal_ignored_channels_and_reload(build, prunable, skipped):
@@ -67,7 +67,8 @@ def test_cut_channels_equal_ignored_channels_and_reload(build, prunable, skipped
     assert prunable <= {group.name for group in groups}
     assert all(reason in reasons[name] for name, reason in skipped.items())
 
-    removed = {group.name: torch.randperm(group.size)[: group.size // 3] for group in groups}
+    units = {each.name: torch.arange(each.size).view(-1, each.unit) for each in groups}
+    removed = {name: own[torch.randperm(len(own))[: max(len(own) // 3, 1)]].flatten() for name, own in units.items()}
     cut = network.cloned("cut")
     remove_channels(cut, groups, removed)
     for group in groups:
@@ -110,6 +111,34 @@ def test_a_transformer_is_made_to_take_a_smaller_input_and_reloads(build):
     load_state(fresh := build().eval(), network_state(network))
     small = network.example_input(2)
     torch.testing.assert_close(fresh(small), network.module(small), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("library", ["timm", "transformers"])
+def test_attention_heads_go_whole_and_the_model_reloads(library):
+    def build():
+        if library == "timm":
+            return timm.create_model("test_vit", img_size=32, patch_size=8, depth=1, num_heads=4).eval()
+        config = transformers.ViTConfig(
+            image_size=32,
+            patch_size=8,
+            hidden_size=64,
+            num_hidden_layers=1,
+            num_attention_heads=4,
+            intermediate_size=32,
+        )
+        return tiny.load(transformers.ViTForImageClassification(config)).module
+
+    network = Network(build(), tiny.PREPROCESSING)
+    groups, skipped = find_groups(network)
+    (heads,) = (group for group in groups if group.unit > 1)
+    assert (heads.size, heads.unit) == (64, 16)
+    assert not skipped.keys() & {member.layer for member in heads.members if not member.reads}
+    order = studied(network, ChannelStudy(network.module, groups, "activations")).orders[heads.name]
+    assert all(len(set((head // 16).tolist())) == 1 for head in order.view(4, 16))
+    remove_channels(network, groups, {heads.name: order[32:]})
+    assert network.module.get_submodule(heads.readers[0].layer).in_features == 32
+    load_state(fresh := build(), network_state(network))
+    torch.testing.assert_close(fresh(network.example_input()), network.module(network.example_input()))
 
 
 def test_concatenated_channels_are_prunable():

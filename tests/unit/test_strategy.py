@@ -90,6 +90,18 @@ def test_distillation_goes_to_a_near_miss_and_learns_what_it_gains():
     assert after(1.2).size == FULL
 
 
+def test_the_search_goes_on_past_a_candidate_that_labels_have_promoted():
+    assert move(cut(7, 2, drop=-2.7)).level > 7
+
+
+def test_a_model_far_past_the_budget_is_made_if_it_promises_a_faster_cascade():
+    tried = [candidate("size160", 3, 3, size=SMALL), candidate("cut", 3 * PLANS[7].speedup, 4, size=SMALL, level=7)]
+    cascades = SimpleNamespace(passed_on_ms=lambda first: first.distance)
+    with_cascades = Strategy(Standings(Goal(1), tried), Point(FULL, 0, 1, 0), BASELINE_MS, cascades=cascades)
+    assert with_cascades.next_move(PLANS, may_distil=False, cuts_left=6).size == SMALL
+    assert move(*tried).size == FULL
+
+
 def test_a_latency_target_takes_the_mildest_cut_that_meets_it():
     assert move(cut(7, 0.5), budget=100, target=10).level == 16
     assert move(cut(7, 0.5), cut(16, 2.5), budget=100, target=10, distil=True).name == "pruned16"

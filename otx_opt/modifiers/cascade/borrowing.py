@@ -18,7 +18,8 @@ from otx_opt.job.job import Job
 from otx_opt.modifiers.distillation import Distil
 from otx_opt.modifiers.learning_rate import LearningRate
 from otx_opt.modifiers.pruning.least_squares import Regression
-from otx_opt.modifiers.quantization.post_training import quantize
+from otx_opt.modifiers.quantization.linear_layers import multiply_adds
+from otx_opt.modifiers.quantization.post_training import WEIGHTED, quantize
 from otx_opt.modifiers.student_training import return_free_memory, student_runner
 from otx_opt.network.head import Head
 from otx_opt.network.network import Network
@@ -37,6 +38,13 @@ _TEACHER_SHARE_OF_JOB, _TEACHER_SHARE_OF_TRAINING = 0.08, 0.3
 _FEWEST_TAUGHT_CROPS = 3
 _BATCHES = 48
 _HELD_OUT_EVERY = 6
+# Small models run less efficiently, so a backbone must need this many times fewer multiply-adds than the job's model.
+_LEAST_SAVING = 3
+
+
+def small_backbones(job: Job, cascading: Cascading) -> list[Backbone]:
+    work = sum(multiply_adds(node) for node in job.network.export().get_ops() if node.get_type_name() in WEIGHTED)
+    return [each for each in cascading.backbones if _LEAST_SAVING * each.multiply_adds < work]
 
 
 class Borrower:

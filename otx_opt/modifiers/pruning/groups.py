@@ -3,7 +3,7 @@
 import copy
 import gc
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,6 +43,8 @@ class ChannelGroup:
     name: str
     size: int
     members: list[Member]
+    unit: int = 1
+    """Channels go only in whole blocks of this many. More than 1 for the heads of an attention layer."""
 
     @property
     def readers(self) -> list[Member]:
@@ -57,8 +59,11 @@ def find_groups(network: Network) -> tuple[list[ChannelGroup], dict[str, str]]:
     """The groups that a dry run shows to be safe, and for each of the others, the reason."""
     groups, skipped = _coupled_groups(network)
     gc.collect()  # the dependency graph holds a copy of the model in cycles, and the dry run makes two more
-    sound = _sound_groups(network, groups)
+    heads = list(_head_groups(network.module))
+    sound = _sound_groups(network, groups) + _sound_groups(network, heads)
+    projections = {member.layer for group in heads if group in sound for member in group.members if not member.reads}
     skipped |= {group.name: "an operation that depends on their number" for group in groups if group not in sound}
+    skipped = {name: reason for name, reason in skipped.items() if name not in projections}
     order = [name for name, _ in network.module.named_modules()]
     return sorted(sound, key=lambda group: order.index(group.name)), skipped
 
@@ -94,6 +99,38 @@ def _coupled_groups(network: Network) -> tuple[list[ChannelGroup], dict[str, str
         elif group.readers:
             groups.append(group)
     return groups, skipped
+
+
+def _head_groups(module: nn.Module) -> Iterator[ChannelGroup]:
+    """The dependency graph cannot follow attention. This knows its layers by the names in timm and transformers."""
+    for name, attention in module.named_modules():
+        layers = {key: each for key, each in attention.named_children() if type(each) is nn.Linear}
+        writers = ["qkv"] if "qkv" in layers else ["q_proj", "k_proj", "v_proj"]
+        reader = next((key for key in ("proj", "o_proj", "out_proj") if key in layers), None)
+        if (
+            not reader
+            or not layers.keys() >= {*writers}
+            or not isinstance(unit := getattr(attention, "head_dim", None), int)
+        ):
+            continue
+        size = layers[reader].in_features
+        if size <= unit or sum(layers[key].out_features for key in writers) != 3 * size:
+            continue
+        members = [
+            Member(f"{name}.{reader}", True, torch.arange(size)[:, None], torch_pruning.prune_linear_in_channels)
+        ]
+        for key in writers:
+            places = torch.arange(layers[key].out_features).view(-1, size).T
+            members.append(Member(f"{name}.{key}", False, places, torch_pruning.prune_linear_out_channels))
+        yield ChannelGroup(name, size, members, unit)
+
+
+def _recount_heads(network: Network, group: ChannelGroup, width: int) -> None:
+    attention, heads = network.module.get_submodule(group.name), width // group.unit
+    for attribute, value in {"num_heads": heads, "num_attention_heads": heads, "attn_dim": width}.items():
+        if hasattr(attention, attribute):
+            setattr(attention, attribute, value)
+    network.edits.record_sizes(network.module, group.name)
 
 
 class _Runaway(Exception):
@@ -134,6 +171,8 @@ def remove_channels(network: Network, groups: Sequence[ChannelGroup], removed: M
         for member in group.members if len(removed.get(group.name, ())) else ():
             _, places = cuts.setdefault((member.layer, member.reads), (member, set()))
             places.update(member.channels[removed[group.name]].flatten().tolist())
+        if group.unit > 1 and group.name in removed:
+            _recount_heads(network, group, group.size - len(removed[group.name]))
     kept = {}
     for (name, reads), (member, places) in cuts.items():
         layer: Any = module.get_submodule(name)
@@ -184,7 +223,7 @@ def _sound_groups(network: Network, groups: list[ChannelGroup]) -> list[ChannelG
 
 def _cut_equals_mask(network: Network, groups: Sequence[ChannelGroup]) -> bool:
     """Cutting channels must give exactly what ignoring them gives. Otherwise the graph was misread."""
-    removed = {group.name: torch.arange(1, group.size, 4) for group in groups}
+    removed = {group.name: torch.arange(group.size).view(-1, group.unit)[1::4].flatten() for group in groups}
     cut, masked = network.cloned("cut"), network.cloned("masked")
     images = network.example_input(2).numpy()
     try:

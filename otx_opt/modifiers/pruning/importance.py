@@ -59,12 +59,15 @@ class ChannelStudy:
         self._bases = {}
         for group in self._groups:
             moments = [self._moments.pop(reader) for reader in group.readers]
-            order = self.orders[group.name] = (
+            order = (
                 _by_activations(moments)
                 if self._importance == "activations"
                 else _by_weights(self._module, group, self._importance)
             )
-            back = order.argsort()
+            if group.unit > 1:  # whole heads, by the mean place of their channels
+                heads = order.argsort().view(-1, group.unit).float().mean(1).argsort()
+                order = torch.arange(group.size).view(-1, group.unit)[heads].flatten()
+            self.orders[group.name], back = order, order.argsort()
             for reader, each in zip(group.readers, moments, strict=True):
                 factor = torch.linalg.cholesky(each.covariance()[order][:, order])
                 inverse = torch.linalg.solve_triangular(factor, torch.eye(group.size, dtype=factor.dtype), upper=False)

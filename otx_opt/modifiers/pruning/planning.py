@@ -52,6 +52,7 @@ class LatencyModel:
                     self._shares[side, self.layers.index(member.layer), column] = share
         self._depthwise = np.array([getattr(layer, "groups", 1) > 1 for layer in layers.values()])
         self._sizes = np.array([group.size for group in groups])
+        self.units = {group.name: group.unit for group in groups if group.unit > 1}
         self._factorable = [self.layers.index(name) for name in factorable]
         # The share of a layer's arithmetic that one channel between its halves costs, in each half.
         convolutions: list[Any] = [layers[name] for name in factorable]
@@ -127,7 +128,7 @@ def make_plans(
         moves = [
             (column, width)
             for column in range(len(names))
-            for width in _aligned_widths(widths[column], alignment)
+            for width in _aligned_widths(widths[column], latency.units.get(names[column], alignment))
             if column not in gone
         ]
         after = np.tile(widths, (len(moves), 1))

@@ -6,7 +6,6 @@ calibrating again would take many seconds.
 
 from collections.abc import Collection
 from functools import partial
-from typing import Any
 
 import numpy as np
 import openvino as ov
@@ -14,6 +13,7 @@ import openvino as ov
 from otx_opt.entities.report import Details
 from otx_opt.gate.gate import Origin, Proposal
 from otx_opt.job.job import Job
+from otx_opt.modifiers.quantization.partial_runs import PartialRuns
 from otx_opt.modifiers.quantization.post_training import WEIGHTED, float_graph
 from otx_opt.modifiers.quantization.trials import best_trial
 from otx_opt.network.network import as_tensors
@@ -38,12 +38,12 @@ _LEAST_COST = 0.005
 _MARGIN = 0.9
 _BOLDEST_STEP = 0.25
 _RANKING_MS_PER_LAYER = 200
-_FEWEST_RANKING_IMAGES = 8
+_FEWEST_RANKING_IMAGES = 4
 
 
 class Rewiring:
     def __init__(self, quantized: ov.Model, original: ov.Model) -> None:
-        self._quantized = quantized
+        self._quantized, self.original = quantized, original
         self._original = {node.get_friendly_name(): node for node in original.clone().get_ordered_ops()}
         self._constant: set[str] = set()
         for name, node in self._original.items():
@@ -108,14 +108,11 @@ def layer_harms(job: Job, rewiring: Rewiring, images: int) -> dict[str, float]:
     """How far the outputs move when each layer alone is quantized."""
     inputs = list(job.data.training_inputs(images, job.network.preprocessing, "Ranking layers"))
 
-    def raw_outputs(graph: ov.Model) -> Any:
-        return as_tensors(
-            [np.concatenate(each) for each in zip(*map(CompiledModel(graph).outputs, inputs), strict=True)]
-        )
-
-    expected, harm = raw_outputs(job.network.export()), {}
-    for layer in job.control.track("Ranking layers", rewiring.layers, len(rewiring.layers)):
-        outputs = raw_outputs(rewiring.only_quantized(layer))
+    runs, original = PartialRuns(rewiring.original, inputs), CompiledModel(rewiring.original)
+    expected = as_tensors([np.concatenate(each) for each in zip(*map(original.outputs, inputs), strict=True)])
+    harm = {}
+    for layer, nodes in job.control.track("Ranking layers", rewiring.layers.items(), len(rewiring.layers)):
+        outputs = as_tensors(runs.outputs(rewiring.only_quantized(layer), nodes))
         harm[layer] = max(float(job.problem.distillation_loss(job.network, outputs, expected, 1)), 0)
     return harm
 

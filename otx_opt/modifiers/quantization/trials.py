@@ -7,6 +7,7 @@ from otx_opt.entities.report import Candidate, Details
 from otx_opt.files import short_hash
 from otx_opt.gate.gate import Origin, Proposal
 from otx_opt.job.job import Job
+from otx_opt.job.machine import sums_in_32_bits
 from otx_opt.modifiers.quantization.channel_ranges import gains_from_channel_ranges
 from otx_opt.modifiers.quantization.post_training import quantize, quantizes_attention
 
@@ -92,6 +93,8 @@ def _idle_settings(job: Job, trials: Mapping[str, QuantizationSettings]) -> set[
     if not job.runtime.runs_ir:
         return {"asymmetric_activations", "channel_ranges", "bias_correction", "smooth_quant_alpha"}
     idle = {"asymmetric_activations"} if quantizes_attention(job) else {"smooth_quant_alpha"}
+    if sums_in_32_bits():
+        idle.add("overflow_fix")
     best, is_asked = best_trial(job), any(trial.channel_ranges for trial in trials.values())
     if best and is_asked and not gains_from_channel_ranges(job.gate.store.unfinished(best.name)):
         idle.add("channel_ranges")
