@@ -21,11 +21,11 @@ CASES = {
     "fastest-1": ("resnet18", "fastest", 1, "8m"),
     "fastest-3": ("resnet18", "fastest", 3, "8m"),
     "fastest-90s": ("resnet18", "fastest", 1, "90s"),
-    "no-hub": ("resnet18", "fastest", 1, "4m"),
+    "no-hub": ("resnet18", "fastest", 1, "2m"),
     "resnet50": ("resnet50", "fastest", 1, "5m"),
     "vit": ("vit", "fastest", 1, "8m"),
-    "resnet18-imagenet": ("resnet18-imagenet", "fastest", 1, "8m"),
-    "resnet50-imagenet": ("resnet50-imagenet", "fastest", 1, "8m"),
+    "resnet18-imagenet": ("resnet18-imagenet", "fastest", 1, "3m"),
+    "resnet50-imagenet": ("resnet50-imagenet", "fastest", 1, "4m"),
     "pruning-1": ("resnet18", "nncf_quantization_pruning", 1, "15m"),
 }
 

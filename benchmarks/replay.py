@@ -175,7 +175,7 @@ class ReplayedJob:
         )
 
     def run(self) -> tuple[float, float, bool]:
-        """The speed over plain INT8, the true drop, and whether it is a cascade. Without a result, the original stays."""
+        """The speed over plain INT8, the true drop, and whether it is a cascade. No result means the original."""
         recording, standings, full = self.recording, self.standings, self.recording.sizes[0]
         plain = self.take(f"{full[0]}-0", "int8", Details())
         for borrowing in FirstStages(standings, self.planner).fitting_steps(CASCADING.backbones):
@@ -211,7 +211,12 @@ class ReplayedJob:
             ]
             cascade = {"name": f"cascade-after-{name}", "details": Details(stages=list(plan.stages)), "paths": paths}
             cascade |= {"latency_ms": plan.latency_ms, "speedup": speedup, "speedup_interval": (speedup, speedup)}
-            self.enter(recorded.model_copy(update=cascade), cascade_outputs(plan.stages, self.outputs, CASCADING))
+            outputs, last = (
+                cascade_outputs(plan.stages, self.outputs, CASCADING),
+                self.outputs[plan.stages[-1].candidate],
+            )
+            added = self.validation.added_drop({"f32": last[self.shown]}, {"f32": outputs[self.shown]})
+            self.enter(recorded.model_copy(update=cascade | {"added_drop_interval": added}), outputs)
         return self.standings[name]
 
     def enter(self, candidate: Candidate, outputs: np.ndarray) -> None:

@@ -98,6 +98,8 @@ class Candidate(Figures):
     drop_interval: Interval = (0, 0)
     other_precision_drop: float | None = None
     """With the other `inference_precision`, if that changes the outputs. It is held to the budget too."""
+    added_drop_interval: Interval | None = Field(None, exclude_if=lambda value: value is None)
+    """For a cascade: of its drop from its last stage alone."""
     further_drops: dict[str, float] = {}
     """By the metrics in `Report.further_budgets`."""
     settings: dict[str, float] = {}

@@ -7,25 +7,35 @@ far less sampling error. This module estimates the slope from distance to drop, 
 Distance counts every change as harm. So labels can also pass a candidate, if their evidence is clear.
 """
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from otx_opt.entities.report import Candidate
+from otx_opt.entities.report import Candidate, Interval
 
 Z_95 = 1.96
 # For small changes to a calibrated classifier, drop and distance are equal.
 _PRIOR_SLOPE = 1.0
-_PRIOR_VOTES = 0.25
 # The slope is learned from changed answers, and a small validation set has none. The prior counts as this many.
 _PRIOR_IMAGES = 3
 # Standard errors of the distance to add. Taking the fastest of many favours those whose distance came out low.
-_MARGIN, _MARGIN_IN_A_SEARCH = 1, 2
+_MARGIN, _MARGIN_IN_A_SEARCH = 1, 3
+_UNSEEN_CHANGES = 1
 
 
-def bound_by_labels(drop: float, margin: float, images: float) -> float:
-    """The upper end of a measured drop's 95% interval. However little changed, the next image might have."""
-    return drop + max(margin, Z_95 * 100 / (images + 2))
+def bound_by_labels(interval: Interval, images: float) -> float:
+    """The upper end of a measured drop's 95% interval, widened as if a few more answers had changed.
+
+    The usual interval is far too narrow where only one or two have.
+    """
+    low, high = interval
+    return (low + high) / 2 + math.hypot((high - low) / 2, Z_95 * 100 * math.sqrt(_UNSEEN_CHANGES) / images)
+
+
+def bound_of_cascade(interval: Interval, added: Interval, last_stage: Candidate, images: float) -> float:
+    """By labels against the original, or else against the last stage, whose own drop is known more precisely."""
+    return min(bound_by_labels(interval, images), last_stage.expected_drop + bound_by_labels(added, images))
 
 
 def expected_drop(
@@ -42,7 +52,7 @@ def expected_drop(
     closeness = np.exp(-0.5 * np.log(distances / distance) ** 2) + 1e-9
 
     votes = np.array([candidate.implied_drop for candidate in known]) / distances
-    label_free = (closeness @ votes + _PRIOR_VOTES * _PRIOR_SLOPE) / (closeness.sum() + _PRIOR_VOTES)
+    label_free = closeness @ votes / closeness.sum()
     label_free += max(_PRIOR_SLOPE - label_free, 0) / (1 + (distance / 100 * images / _PRIOR_IMAGES) ** 2)
 
     # Labels then correct that slope as far as their precision allows. All candidates are scored on the

@@ -149,6 +149,7 @@ class Gate:
                 np.savez(folder / OUTPUTS_FILE, allow_pickle=False, **deployed)
         else:
             makeup = _makeup_of_cascade(stages, proposal.paths)
+            figures["added_drop_interval"] = reference.added_drop(self.store.outputs(stages[-1].name), deployed)
             layers = [layer for each in stages for layer in self.store.inspection(each.name).layers]
             np.save(folder / PATHS_FILE, proposal.paths)
         inspection = Inspection(classes=reference.classes(outputs), layers=layers, changed=self._changed(deviation))

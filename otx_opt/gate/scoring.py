@@ -1,7 +1,7 @@
 """Compares a model's outputs with the original's on the same images, by every metric that has a budget."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -59,6 +59,13 @@ class Reference:
         drop = metric.drop(self.score, score := metric.score(outputs, self.targets))
         margin = Z_95 * metric.drop_error(*self._independent(outputs))
         return Drop(score, drop, (drop - margin, drop + margin))
+
+    def added_drop(
+        self, before: Mapping[InferencePrecision, np.ndarray], after: Mapping[InferencePrecision, np.ndarray]
+    ) -> Interval:
+        """The interval of the drop from one model to another, at the precision where it reaches highest."""
+        pairs = ((replace(self, outputs=before.get(each, before["f32"])), after[each]) for each in after)
+        return max((reference.drop(outputs).interval for reference, outputs in pairs), key=lambda each: each[1])
 
     def classes(self, outputs: np.ndarray) -> list[ClassScore]:
         before, after = (self.scoring.metric.class_scores(each, self.targets) for each in (self.outputs, outputs))

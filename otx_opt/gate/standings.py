@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Iterator
 
 from otx_opt.entities.report import Candidate
-from otx_opt.gate.estimate import bound_by_labels, expected_drop
+from otx_opt.gate.estimate import bound_by_labels, bound_of_cascade, expected_drop
 from otx_opt.gate.goal import LEAST_SPEEDUP, Goal
 
 RESULT = "result"
@@ -47,8 +47,13 @@ class Standings:
 
     def expected_drop_of(self, each: Candidate) -> float:
         """Distance overstates the harm of another architecture, so only labels can pass a cascade."""
-        by_labels = bound_by_labels(each.worst_drop, each.drop_interval[1] - each.drop, self.images)
-        if not each.is_plain:
+        shift, (low, high) = each.worst_drop - each.drop, each.drop_interval
+        by_labels = bound_by_labels(interval := (low + shift, high + shift), self.images)
+        if each.added_drop_interval:
+            return bound_of_cascade(
+                interval, each.added_drop_interval, self[each.details.stages[-1].candidate], self.images
+            )
+        if each.details.borrowed:
             return by_labels
         known, error = self.plain(), each.distance_error
         return min(by_labels, expected_drop(each.distance, known, self.images, error, searched=each.is_from_search))

@@ -151,7 +151,11 @@ def accepted_reason(chosen: Candidate, goal: Goal) -> str:
         )
     if chosen.drop_interval[1] > goal.budget:
         reason += f" With this few validation images, labels alone allow a drop of up to {chosen.drop_interval[1]:.2f}."
-        if not goal.budget_only:
+        if chosen.paths:
+            reason += (
+                f" Compared with its last stage, which is close to the original, they allow {chosen.expected_drop:.2f}."
+            )
+        elif not goal.budget_only:
             reason += f" From how little its outputs changed, the drop to expect is {chosen.expected_drop:.2f}."
     return reason
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from otx_opt.entities.report import Candidate, CascadeStage, InferencePrecision
-from otx_opt.gate.estimate import bound_by_labels
+from otx_opt.gate.estimate import bound_of_cascade
 from otx_opt.gate.goal import LEAST_SPEEDUP
 from otx_opt.gate.scoring import Reference
 from otx_opt.gate.standings import Standings
@@ -24,6 +24,7 @@ _SWITCHING = 1.15
 # A stage is of no use unless the next one takes this many times as long.
 _LEAST_STEP = 1.4
 _LEAST_GAIN = 1.05
+_MIDDLES = 2
 
 
 @dataclass(frozen=True)
@@ -67,26 +68,23 @@ class CascadePlanner:
         return next((each.latency_ms - first.latency_ms for each in plans if self._holds(each.stages)), math.inf)
 
     def last_stages(self) -> list[Candidate]:
-        """The plain candidate nearest the original, and the fastest."""
-        plain = [each for each in self._standings.qualifying() if each.is_plain]
-        return (
-            list({each.name: each for each in (min(plain, key=lambda one: one.distance), plain[0])}.values())
-            if plain
-            else []
-        )
+        """The plain candidate nearest the original, which need not keep the budget by itself, and the best."""
+        standings = self._standings
+        nearest = sorted(filter(standings.goal.fast_enough, standings.plain()), key=lambda each: each.distance)[:1]
+        best = [each for each in standings.qualifying() if each.is_plain][:1]
+        return nearest + [each for each in best if each is not nearest[0]]
 
     def _stages(self) -> list[Candidate]:
         return [each for each in self._standings if not each.details.stages]
 
     def _chains(self, first: Candidate) -> Iterator[list[Candidate]]:
-        better = self._reference.scoring.metric.drop
+        def leads(stage: Candidate, later: Candidate) -> bool:
+            return _LEAST_STEP * stage.latency_ms < later.latency_ms
+
         for last in self.last_stages():
-            chains = [[first, last]] if _LEAST_STEP * first.latency_ms < last.latency_ms else []
-            between = [
-                each for each in self._stages() if 2 * first.latency_ms < each.latency_ms < last.latency_ms / 2.5
-            ]
-            if between:
-                chains.append([first, min(between, key=lambda each: better(last.score, each.score)), last])
+            between = [each for each in self._stages() if leads(each, last) and each.latency_ms > 2 * first.latency_ms]
+            middles = sorted(between, key=lambda each: each.drop)[:_MIDDLES]
+            chains = [[first, last]] * leads(first, last) + [[first, middle, last] for middle in middles]
             # The slowest path must beat the original.
             yield from (each for each in chains if LEAST_SPEEDUP * _path_ms(each)[-1] < last.latency_ms * last.speedup)
 
@@ -131,12 +129,13 @@ class CascadePlanner:
         for precision in {precision for each in stages for precision in self._outputs(each.candidate)}:
             parts = {each.candidate: self._outputs_at(each.candidate, precision) for each in stages}
             outputs = cascade_outputs(stages, parts, self._cascading)
-            # The interval takes far longer than the drop, which rules most settings out by itself.
-            drop = metric.drop(reference.score, metric.score(outputs, reference.targets))
-            if bound_by_labels(drop, 0, standings.images) > standings.goal.budget:
+            # The intervals take far longer than the drop, which rules most settings out by itself.
+            if (drop := metric.drop(reference.score, metric.score(outputs, reference.targets))) > standings.goal.budget:
                 return False
-            bound = bound_by_labels(drop, reference.drop(outputs).interval[1] - drop, standings.images)
-            if not standings.goal.allows(bound, reference.further_drops([outputs])):
+            last = standings[stages[-1].candidate]
+            added = reference.added_drop(self._outputs(last.name), {precision: outputs})
+            bound = bound_of_cascade(reference.drop(outputs).interval, added, last, standings.images)
+            if not standings.goal.allows(max(drop, bound), reference.further_drops([outputs])):
                 return False
         return True
 

@@ -70,7 +70,7 @@ class FirstStages:
         candidate: Candidate = self._standings[step.name]
         if plan := self._planner.fastest_from(candidate):
             return plan.latency_ms
-        return candidate.latency_ms * (1 + candidate.speedup * (1 + candidate.distance / 100))
+        return candidate.latency_ms * candidate.speedup * (1 + candidate.distance)
 
     def _balanced_side(self, step: Borrowing) -> int:
         later = self._cascade_ms(step) / self._standings[step.name].latency_ms - 1
@@ -78,6 +78,12 @@ class FirstStages:
         return step.backbone.sides[min(max(place, 0), len(step.backbone.sides) - 1)]
 
     def _untried_neighbour(self, best: Borrowing) -> Borrowing | None:
-        place, sides = best.backbone.sides.index(best.side), best.backbone.sides
-        others = [Borrowing(best.backbone, side) for side in sides[max(place - 1, 0) : place + 2]]
-        return next((each for each in others if each not in self._taken), None)
+        """Of any borrowed stage in the cascade that begins with `best`."""
+        plan = self._planner.fastest_from(self._standings[best.name])
+        names = [each.candidate for each in plan.stages] if plan else [best.name]
+        for stage in (each for each in self._taken if each.name in names):
+            place, sides = stage.backbone.sides.index(stage.side), stage.backbone.sides
+            for side in sides[max(place - 1, 0) : place + 2]:
+                if (step := Borrowing(stage.backbone, side)) not in self._taken:
+                    return step
+        return None

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from statistics import NormalDist, fmean
 
 from otx_opt.entities.report import Candidate, SearchStep
-from otx_opt.gate.estimate import Z_95, bound_by_labels
+from otx_opt.gate.estimate import Z_95
 from otx_opt.gate.standings import Standings
 from otx_opt.modifiers.pruning.planning import Plan
 from otx_opt.search.cascade_planner import CascadePlanner
@@ -28,8 +28,6 @@ _MOST_ROUNDS = 3
 _ZOOM_ALLOWANCE = 1.03
 # Candidates are scored on the same images, so their sampling errors are correlated. This share is independent.
 _INDEPENDENT_NOISE = 0.55
-# A cut this close in speed to one that labels vetoed makes many of the same mistakes, and has half the chance.
-_SIBLING_GAP = 1.1
 # The share of the images that a first stage must pass on grows with about this power of its distance.
 _PASSING_POWER = 0.7
 
@@ -135,12 +133,6 @@ class Strategy:
         if len(plans) > 1 and not any(point.level for point in measured):
             # The first cut gives the forecast its scale. It goes to the fastest size that has budget to spare.
             roomy = [point for point in measured if self._fits(1.5 * point.distance)] or measured[:1]
-            if leads := [
-                point for point in measured if self._cascade_gain(_FIRST_SPEEDUP * point.speedup, point.distance)
-            ]:
-                roomy = [
-                    max(leads, key=lambda point: self._cascade_gain(point.speedup * _FIRST_SPEEDUP, point.distance))
-                ]
             level = min(range(1, len(plans)), key=lambda level: abs(plans[level].speedup - _FIRST_SPEEDUP))
             return replace(max(roomy, key=lambda point: point.speedup), level=level)
 
@@ -148,21 +140,19 @@ class Strategy:
         points = [point for point in forecast(plans, measured) if plans[point.level].speedup <= farthest]
         students = self._students() if may_distil and cuts_left > 2 else []
         if self._needed_speedup:
-            points = [point for point in points if not self._vetoed_siblings(point)]
             return self._toward_target(self._needed_speedup, points, students)
 
         # Distillation takes half of the time that is left, in which several other cuts could be tried.
         cost = min(max(cuts_left / 2, _LEAST_DISTILLATION_COST), _MOST_DISTILLATION_COST)
         moves: list[tuple[float, float, Point | Candidate]] = []
         for point in points:
-            chance = 0.5 ** self._vetoed_siblings(point)
-            moves.append((chance * self._expected_gain(point.speedup, point.distance), 1, point))
+            moves.append((self._expected_gain(point.speedup, point.distance), 1, point))
             if may_distil and cuts_left > 4:
                 shrinkage = self._shrinkage(point.size)
                 gain = fmean(
                     self._expected_gain(point.speedup, point.distance / shrinkage**power) for power in _SHRINKAGE_POWERS
                 )
-                moves.append((chance * gain, 1 + cost, point))
+                moves.append((gain, 1 + cost, point))
         for student, shrinkage in students:
             gain = fmean(self._distilled_gain(student, shrinkage**power) for power in _SHRINKAGE_POWERS)
             moves.append((gain, cost, student))
@@ -196,14 +186,6 @@ class Strategy:
         reached = _LEAST_GAIN * max(each.speedup for each in self._measured())
         return max((point for point in points if point.speedup > reached), key=lambda p: p.speedup, default=None)
 
-    def _vetoed_siblings(self, point: Point) -> int:
-        return sum(
-            1 / _SIBLING_GAP < point.speedup / each.speedup < _SIBLING_GAP
-            for each, how in self.attempts()
-            if how.level and not how.rounds and each.working_size == point.size
-            if not each.within_budget and each.expected_drop <= self._goal.budget
-        )
-
     def _students(self) -> list[tuple[Candidate, float]]:
         """Each with the factor that distillation should gain. A further round gains about half as much as the first."""
         taught = {each.parent for each, how in self.attempts() if how.rounds}
@@ -236,7 +218,7 @@ class Strategy:
         if not (boldest := max(promoted, key=lambda each: each.distance, default=None)):
             return 0
         drop = boldest.drop + max(distance - boldest.distance, 0) / 2
-        return NormalDist(bound_by_labels(drop, Z_95 * spread, self._standings.images), noise).cdf(budget)
+        return NormalDist(drop + Z_95 * spread, noise).cdf(budget)
 
     def _cascade_gain(self, speedup: float, distance: float) -> float:
         """As a first stage. The time that goes to the last stage grows with the distance, as measured nearby."""

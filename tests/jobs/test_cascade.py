@@ -8,6 +8,7 @@ import onnx
 import pytest
 import timm
 import torch
+from PIL import Image
 
 import otx_opt
 from otx_opt import Backbone, InputError, OptimizationMethod
@@ -91,7 +92,7 @@ def test_the_result_is_one_drop_in_file_that_scores_as_reported(entity, data):
     )
     assert len(stages_of(graph)) == len(report.paths) == 2
     assert otx_opt.evaluate(entity.folder, data)["score"] == report.optimized.score
-    assert report.drop_interval[1] <= report.expected_drop <= BUDGET
+    assert report.drop + 3 < report.expected_drop <= BUDGET  # 60 images leave that much doubt
 
 
 def test_the_report_names_the_backbones_and_the_time_of_each_path(entity):
@@ -175,9 +176,9 @@ def test_a_multi_label_classifier_gets_a_cascade(model, data, tmp_path):
     for split in ("train", "val"):
         shutil.copytree(data / split, tmp_path / "images" / split)
         rows = [(path, tiny.CLASSES.index(path.parent.name)) for path in sorted(data.glob(f"{split}/*/*"))]
+        switches = [np.eye(3, dtype=int)[own] | (number == 0) for number, (_, own) in enumerate(rows)]
         lines = [
-            f"images/{path.relative_to(data)},{int(own == 0 or number == 0)},{int(own == 1)},{int(own == 2 or number == 0)}"
-            for number, (path, own) in enumerate(rows)
+            f"images/{path.relative_to(data)},{a},{b},{c}" for (path, _), (a, b, c) in zip(rows, switches, strict=True)
         ]
         (tmp_path / f"{split}.csv").write_text("\n".join(["file,a,b,c", *lines]), encoding="utf-8")
     report = optimize(model, tmp_path).report
@@ -186,17 +187,24 @@ def test_a_multi_label_classifier_gets_a_cascade(model, data, tmp_path):
 
 
 def test_without_a_hub_the_searchs_own_candidates_are_first_stages(model, data):
-    # These images have many close calls, which the smallest inputs get wrong.
     random, search = np.random.default_rng(0), "recipe.stages.search.modifiers.pruning_search"
-    images = {
-        split: [(tiny.picture(index % 3, random, spread=60), index % 3) for index in range(count)]
-        for split, count in {"train": 96, "val": 600}.items()
-    }
+
+    def half_and_half(index):
+        """Its left has one class's colour and its right another's. The model sees the border less well when small."""
+        left, right = (np.array(tiny.picture(each % 3, random, spread=5)) for each in (index, index + 1))
+        border = random.integers(12, 36)
+        left[:, border:] = right[:, border:]
+        image = Image.fromarray(left)
+        return image, int(model(torch.from_numpy(otx_opt.to_input(image, tiny.PREPROCESSING))).argmax())
+
+    images = {split: list(map(half_and_half, range(count))) for split, count in {"train": 96, "val": 400}.items()}
     options = tiny.OPTIONS | {"recipe.stages.cascade.modifiers.cascade.borrow": False, "job.check_preprocessing": False}
     options |= {f"{search}.alignment": 128, f"{search}.distillation_epochs": 0, f"{search}.most_images": 48}
-    report = otx_opt.optimize(model, images, preset="fastest", options=options).report
-    assert report.paths[0].stage.startswith("size")
-    assert report.speedup > 1.05 * report.lineage(report.plain_candidate)[-1].speedup
+    report = otx_opt.optimize(model, images, preset="fastest", max_drop=2, options=options).report
+    cascade = next(each for each in report.candidates if each.paths)
+    first, last = (report.lineage(each.stage)[-1] for each in cascade.paths)
+    assert first.is_from_search and not first.within_budget
+    assert cascade.within_budget and cascade.speedup > last.speedup
 
 
 def test_a_kept_cascade_is_picked_with_its_stages(model, data, tmp_path):

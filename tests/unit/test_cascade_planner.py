@@ -58,7 +58,7 @@ def test_a_planned_cascade_keeps_the_budget_on_unseen_images_nine_times_in_ten()
     ]
     assert len(plans) > 35
     assert np.mean(np.greater(drops, 1)) <= 0.1
-    assert np.median([each.latency_ms for each in plans]) < 10
+    assert np.median([each.latency_ms for each in plans]) < 15
     assert any(len(each.stages) == 3 for each in plans)
 
 
@@ -68,6 +68,15 @@ def test_there_is_no_plan_on_few_images_or_if_the_slowest_path_would_lose_to_the
     assert not planner(*drawn, baseline_ms=22).next_plan()
     reference, outputs = draw(random, 40)
     assert not planner(reference, dict.fromkeys(outputs, reference.outputs)).next_plan()
+
+
+def test_bad_luck_of_the_last_stage_on_these_images_does_not_count_against_its_cascade():
+    reference, outputs = draw(np.random.default_rng(2), 500)
+    right = np.flatnonzero(reference.outputs.argmax(1) == reference.targets)
+    for row in right[np.argsort(OneLabel().confidence(torch.from_numpy(reference.outputs[right])))[:3]]:
+        outputs["int8"][row, reference.targets[row]] -= 0.5
+    assert reference.drop(outputs["int8"]).interval[1] > 1
+    assert planner(reference, outputs | {"middle": outputs["int8"]}).next_plan()
 
 
 @pytest.mark.parametrize(("slowest_ms", "target", "is_fast"), [(9, None, True), (11, None, False), (9, 5, False)])

@@ -88,7 +88,7 @@ def test_interval_is_not_empty_when_nothing_changed():
 
 
 def test_labels_veto_and_promote_only_on_clear_evidence():
-    lucky, unlucky = candidate("lucky", 4, distance=3, drop=-1, error=1), candidate("unlucky", 3, drop=1.2)
+    lucky, unlucky = candidate("lucky", 4, distance=3, drop=-0.5, error=1), candidate("unlucky", 3, drop=1.2)
     standings = Standings(Goal(1), [candidate("plain", 2), lucky, unlucky])
     assert [each.name for each in standings.qualifying()] == ["plain"]
     standings.add(candidate("learned", 5, distance=6, drop=-2.7, error=0.8))

@@ -111,12 +111,6 @@ def test_a_target_out_of_sight_is_approached_as_far_as_the_forecast_reaches():
     assert move(cut(7, 0.5), budget=100, target=0.1).level == 25
 
 
-def test_a_veto_by_labels_is_not_followed_by_nearly_the_same_cut():
-    small = candidate("size160", 1.9, 1.6, drop=2.7, size=SMALL)
-    vetoed = candidate("cut", 1.9 * PLANS[8].speedup, 2, drop=3.2, size=SMALL, level=8)
-    assert abs(move(small, vetoed, budget=3).level - 8) >= 2
-
-
 def test_a_vetoed_candidate_that_is_already_close_is_not_distilled_while_other_cuts_remain():
     tried = [candidate("size192", 1.35, 0.45, drop=1, size=(192, 192)), cut(8, 0.6, drop=1.2)]
     vetoed = candidate("cut", 1.35 * PLANS[4].speedup, 0.65, drop=1.4, size=(192, 192), level=4)

@@ -29,17 +29,19 @@ from otx_opt.runner.runner import Runner
 from otx_opt.runtimes.openvino import CompiledModel
 from otx_opt.task.cascading import Backbone, Cascading
 
-INT8_SETTINGS = QuantizationSettings(asymmetric_activations=True, calibration_images=64)
-_DISTIL = Distil(hardness=0.5)
+INT8_SETTINGS = QuantizationSettings(asymmetric_activations=True, calibration_images=48)
+_DISTIL = Distil(hardness=0.5, smallest_crop=0.6)
 _MOST_VIEWS, _FEWEST_VIEWS, _VIEW_BYTES = 2000, 200, 0.3e9
 _MOST_CROPS = 8
 # Of the time that there is, what the teacher may take.
 _TEACHER_SHARE_OF_JOB, _TEACHER_SHARE_OF_TRAINING = 0.08, 0.3
 _FEWEST_TAUGHT_CROPS = 3
 _BATCHES = 48
+# A resize takes a quarter of a small backbone's time, so a small step down is made by cropping alone.
+_CLOSEST_PLAIN_CROP = 0.85
 _HELD_OUT_EVERY = 6
 # Small models run less efficiently, so a backbone must need this many times fewer multiply-adds than the job's model.
-_LEAST_SAVING = 3
+_LEAST_SAVING = 2.5
 
 
 def small_backbones(job: Job, cascading: Cascading) -> list[Backbone]:
@@ -91,7 +93,8 @@ class Borrower:
         given, step = self._job.network.preprocessing, math.gcd(*backbone.sides)
         height, width = given.input_size
         size = side, step * max(round(side * width / height / step), 1)
-        network.borrow_for(given, size, closer_crop(side, height) if given.resize == "crop" else 1)
+        share = side / height if _CLOSEST_PLAIN_CROP <= side / height <= 1 else closer_crop(side, height)
+        network.borrow_for(given, size, share)
         network.label_schema = self._job.network.label_schema
         return network
 

@@ -19,10 +19,10 @@ _SIDES = (96, 128, 160, 192, 224)
 _GAINS = (0.2, 5)
 # All are published under Apache-2.0.
 _BACKBONES = (
-    Backbone("mobilenetv4", "timm:mobilenetv4_conv_small.e2400_r224_in1k", _SIDES, 160, 0.10e9, True, 1e-4),
-    Backbone("mobilenetv3s", "timm:mobilenetv3_small_100.lamb_in1k", _SIDES[1:], 224, 0.06e9, False, 1e-4),
-    Backbone("mobilenetv3l", "timm:mobilenetv3_large_100.ra_in1k", _SIDES[1:], 192, 0.16e9, False, 1e-4),
-    Backbone("dinov2", "timm:vit_small_patch14_dinov2.lvd142m", (84, 112, 140, 168), 112, 1.4e9, True, None),
+    Backbone("mobilenetv4", "timm:mobilenetv4_conv_small.e2400_r224_in1k", _SIDES, 224, 0.19e9, True, 5e-5),
+    Backbone("mobilenetv3s", "timm:mobilenetv3_small_100.lamb_in1k", _SIDES[1:], 224, 0.06e9, False, 5e-5),
+    Backbone("mobilenetv3l", "timm:mobilenetv3_large_100.ra_in1k", _SIDES[1:], 224, 0.22e9, False, 5e-5),
+    Backbone("dinov2", "timm:vit_small_patch14_dinov2.lvd142m", (84, 112, 140), 84, 0.8e9, True, None),
 )
 
 
