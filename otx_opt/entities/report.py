@@ -119,6 +119,7 @@ class Candidate(Figures):
     kept: bool = False
     """Its files are under candidates/, and `otx-opt pick` can make an entity of it."""
     making_seconds: float = 0
+    timing_seconds: float = 0
     seconds: float = 0
     """When it was judged, counted from the start of the job."""
 

@@ -26,7 +26,7 @@ from otx_opt.gate.evaluator import Evaluator
 from otx_opt.gate.goal import Goal
 from otx_opt.gate.model_store import INSPECTION_FILE, OUTPUTS_FILE, PATHS_FILE, ModelStore
 from otx_opt.gate.standings import Standings
-from otx_opt.gate.stopwatch import CASCADE_IMAGES, Timed, time_together
+from otx_opt.gate.stopwatch import Timed, time_together
 from otx_opt.job.job import Job
 from otx_opt.job.workspace import BASELINE
 from otx_opt.network.finishing import finished_for
@@ -34,7 +34,7 @@ from otx_opt.network.network import Network
 from otx_opt.runtimes.base import Deployment
 from otx_opt.runtimes.ir import Description
 from otx_opt.runtimes.onnxruntime import OnnxFile
-from otx_opt.runtimes.timing import Timing, least_seconds
+from otx_opt.runtimes.timing import Timing
 from otx_opt.task.metric import Deviation
 
 logger = logging.getLogger("otx_opt")
@@ -112,10 +112,7 @@ class Gate:
 
     def _publish(self) -> None:
         control, metric = self._job.control, self._job.metric
-        control.timing_reserve = sum(
-            least_seconds(each.slowest_ms + CASCADE_IMAGES * each.latency_ms * bool(each.paths), each.size_bytes)
-            for each in self.standings.structures()
-        )
+        control.timing_reserve = sum(each.timing_seconds for each in self.standings.structures())
         so_far = StandingsSoFar(
             metric=metric.name,
             higher_is_better=metric.higher_is_better,
@@ -137,7 +134,9 @@ class Gate:
         deployed = Evaluator.of(job).as_deployed(runs, description, items, step, branches=bool(stages))
 
         job.control.step(f"Timing {origin.name}")
+        started = time.monotonic()
         precision, speed = self._fastest_way(origin, saved, list(deployed), proposal)
+        timing_seconds = time.monotonic() - started
         outputs = deployed.get(precision, deployed["f32"])
         figures, deviation = reference.figures(deployed, precision)
         layers, settings = sessions[precision].layers(), job.problem.tune(outputs, reference.targets)
@@ -165,6 +164,7 @@ class Gate:
             **figures,
             settings=settings,
             latency_ms=0,
+            timing_seconds=timing_seconds,
             speedup=speed.speedup,
             speedup_interval=speed.speedup_interval,
             size_bytes=self.store.size_in(folder),

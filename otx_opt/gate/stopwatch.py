@@ -11,7 +11,7 @@ from otx_opt.runtimes import timing
 from otx_opt.runtimes.base import Deployment
 
 _IMAGES = 8
-CASCADE_IMAGES = 32
+_CASCADE_IMAGES = 32
 
 
 class Timed(NamedTuple):
@@ -46,6 +46,6 @@ def time_together(job: Job, models: Sequence[Timed], seconds: float) -> list[tim
 def _sample_of_each_path(paths: np.ndarray) -> list[int]:
     """In random order, and in about the shares that the paths have."""
     order = np.random.default_rng(0).permutation(len(paths))
-    counts = np.ceil(np.bincount(paths) * CASCADE_IMAGES / len(paths)).astype(int)
+    counts = np.ceil(np.bincount(paths) * _CASCADE_IMAGES / len(paths)).astype(int)
     chosen = np.concatenate([order[paths[order] == path][:count] for path, count in enumerate(counts)])
     return order[np.isin(order, chosen)].tolist()

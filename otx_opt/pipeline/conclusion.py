@@ -1,5 +1,6 @@
 """Ends a job: times the candidates again, chooses, scores the test split and writes the report."""
 
+import gc
 import zlib
 from collections.abc import Collection
 
@@ -14,6 +15,7 @@ from otx_opt.gate.scoring import Reference
 from otx_opt.job.job import Job
 from otx_opt.job.machine import describe_machine
 from otx_opt.job.workspace import BASELINE
+from otx_opt.modifiers.student_training import return_free_memory
 from otx_opt.runtimes.openvino import float_type
 
 _TIMING_SECONDS_PER_MODEL = 0.6
@@ -36,6 +38,8 @@ def seconds_to_conclude(job: Job) -> float:
 def conclude(job: Job, preset: str, *, out_of_time: bool, scored_test_sets: Collection[str]) -> Report:
     standings, goal = job.gate.standings, job.gate.standings.goal
     job.control.enforces_limit = False
+    gc.collect()
+    return_free_memory()
     time_again(job, _timing_seconds(job))
     chosen = standings.best()
     shown = chosen or standings.nearest()

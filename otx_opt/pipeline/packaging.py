@@ -30,6 +30,7 @@ from otx_opt.files import atomic_path, write_with_parents
 from otx_opt.gate.model_store import ModelStore
 from otx_opt.job.job import Job
 from otx_opt.job.workspace import BASELINE
+from otx_opt.modifiers.student_training import return_free_memory
 from otx_opt.network.compact import CANDIDATE_WEIGHTS, compact_weights
 from otx_opt.network.quantizers import QUANTIZERS
 from otx_opt.network.storage import network_state
@@ -93,6 +94,7 @@ def optimized_result(
     job: Job, report: Report, environment: TaskEnvironment, dataset: DatasetEntity, recipe: Recipe
 ) -> Result:
     job.control.step("Writing the result")
+    return_free_memory()
     result = _plain_result(job, environment, dataset, recipe)
     trains = job.terms.may_train and job.network.is_editable
     result.optimization_type = ModelOptimizationType.NNCF if trains else ModelOptimizationType.POT

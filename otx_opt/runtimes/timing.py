@@ -15,7 +15,6 @@ from otx_opt.runtimes.openvino import CompiledModel
 _TURN_SECONDS = 0.02
 _FEWEST_ROUNDS = 9
 _COMPILATIONS = 4
-_COMPILED_BYTES_PER_SECOND = 50e6
 
 Images = Sequence[np.ndarray]
 KernelTimes = list[tuple[list[str], float]]
@@ -91,11 +90,6 @@ class Timer:
 
 
 timer = Timer()
-
-
-def least_seconds(latency_ms: float, size_bytes: int) -> float:
-    """About what one more model adds to the shortest comparison."""
-    return (_FEWEST_ROUNDS + 1) * (_TURN_SECONDS + latency_ms / 1000) + 0.1 + size_bytes / _COMPILED_BYTES_PER_SECOND
 
 
 def _rounds(turns: Sequence[Turn], seconds: float, fewest: int) -> list[list[Sequence[float]]]:

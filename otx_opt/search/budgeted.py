@@ -40,6 +40,8 @@ def search(job: Job, options: PruningSearch) -> None:
     if standings.goal.latency_target_ms and any(not each.is_from_search for each in standings.qualifying()):
         return
     try:
+        # Finding what can be pruned takes several copies of the model, and is of no use without time for a candidate.
+        job.control.check(plain.making_seconds + job.control.judging_seconds if plain else 0)
         with keeping_the_result(job, "a smaller model"):
             Search(job, options).run()
     finally:

@@ -10,7 +10,6 @@ import torch
 
 from otx_opt.entities.report import Candidate, CascadeStage, InferencePrecision
 from otx_opt.gate.estimate import bound_of_cascade
-from otx_opt.gate.goal import LEAST_SPEEDUP
 from otx_opt.gate.scoring import Reference
 from otx_opt.gate.standings import Standings
 from otx_opt.modifiers.cascade.joining import Decision
@@ -23,7 +22,9 @@ _SHARES, _SECOND_SHARES = np.geomspace(0.01, 0.7, 22), (0.08, 0.17, 0.35)
 _SWITCHING = 1.15
 # A stage is of no use unless the next one takes this many times as long.
 _LEAST_STEP = 1.4
-_LEAST_GAIN = 1.05
+# The slowest path must beat the original, also in the last timing. It is rare, and so runs on cold caches.
+_SLOWEST_PATH_ROOM = 1.2
+LEAST_GAIN = 1.04
 _MIDDLES = 2
 
 
@@ -45,10 +46,10 @@ class CascadePlanner:
         self._outputs = cache(outputs)
         self._gain, self._plans, self._holds = cache(self._find_gain), cache(self._all_plans), cache(self._test)
 
-    def next_plan(self) -> CascadePlan | None:
+    def next_plan(self, least_gain: float = LEAST_GAIN) -> CascadePlan | None:
         """One that should be clearly faster than the best candidate so far."""
         standings, best = self._standings, None
-        bar = min(map(self._planned_ms, standings.qualifying()), default=math.inf) / _LEAST_GAIN
+        bar = min(map(self._planned_ms, standings.qualifying()), default=math.inf) / least_gain
         for first in sorted(self._stages(), key=lambda each: each.latency_ms):
             if plan := self.fastest_from(first, bar):
                 best, bar = plan, plan.latency_ms
@@ -85,8 +86,9 @@ class CascadePlanner:
             between = [each for each in self._stages() if leads(each, last) and each.latency_ms > 2 * first.latency_ms]
             middles = sorted(between, key=lambda each: each.drop)[:_MIDDLES]
             chains = [[first, last]] * leads(first, last) + [[first, middle, last] for middle in middles]
-            # The slowest path must beat the original.
-            yield from (each for each in chains if LEAST_SPEEDUP * _path_ms(each)[-1] < last.latency_ms * last.speedup)
+            yield from (
+                each for each in chains if _SLOWEST_PATH_ROOM * _path_ms(each)[-1] < last.latency_ms * last.speedup
+            )
 
     def _all_plans(self, *names: str) -> list[CascadePlan]:
         """One for each setting of the thresholds."""

@@ -14,7 +14,7 @@ from otx_opt.modifiers.cascade.borrowing import Borrower, small_backbones
 from otx_opt.modifiers.cascade.joining import joined
 from otx_opt.runner.hook import Hook
 from otx_opt.runner.runner import Runner
-from otx_opt.search.cascade_planner import CascadePlan, CascadePlanner
+from otx_opt.search.cascade_planner import LEAST_GAIN, CascadePlan, CascadePlanner
 from otx_opt.search.first_stages import Borrowing, FirstStages
 from otx_opt.search.guard import keeping_the_result
 from otx_opt.task.cascading import Backbone, Cascading
@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 _TRIES = 3
 _HUB_PATIENCE_SECONDS = 5
 _ROUND_SHARE = 0.3
+# While more backbones are to come and there is time, only a large gain is worth judging a cascade for.
+_LEAST_EARLY_GAIN = 1.3
 
 
 def search_cascades(job: Job, options: Cascade) -> None:
@@ -46,10 +48,10 @@ class Cascades:
         self._job, self.cascading, gate = job, cascading, job.gate
         self.planner = CascadePlanner(gate.standings, gate.baseline.validation, cascading, gate.store.outputs)
 
-    def improve(self) -> None:
+    def improve(self, least_gain: float = LEAST_GAIN) -> None:
         """Has a cascade judged, if the candidates so far allow one that is faster than the best."""
         for _ in range(_TRIES):
-            if not (plan := self.planner.next_plan()):
+            if not (plan := self.planner.next_plan(least_gain)):
                 return
             *early, last = (each.candidate for each in plan.stages)
             origin = Origin(f"cascade-{'-'.join(early)}", last, Details(stages=list(plan.stages)))
@@ -78,10 +80,13 @@ class _Borrowing(Hook):
         for step in strategy.fitting_steps(small_backbones(job, self._cascades.cascading)):
             if step.name in standings or self._is_at_hand(step.backbone):
                 self._take(step)
+                self._cascades.improve(_LEAST_EARLY_GAIN if job.control.remaining > self._seconds / 2 else LEAST_GAIN)
+        self._cascades.improve()
         for step in strategy.training_steps() if job.terms.may_train and self._options.epochs else ():
             if job.control.remaining < 3 * self._finishing_seconds(step):
                 return
             self._take(step)
+            self._cascades.improve()
 
     def after_step(self, runner: Runner) -> None:
         self._job.control.stage_progress(1 - self._job.control.remaining / self._seconds)
@@ -105,7 +110,6 @@ class _Borrowing(Hook):
         job.gate.judge(
             Origin(step.name, step.parent, details, is_twin), partial(self._trained, step) if step.rounds else fitted
         )
-        self._cascades.improve()
         job.control.stage_progress(1 - job.control.remaining / self._seconds)
 
     def _trained(self, step: Borrowing) -> Proposal:

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 
 from otx_opt.entities.report import Candidate
 from otx_opt.gate.standings import Standings
-from otx_opt.search.cascade_planner import CascadePlanner
+from otx_opt.search.cascade_planner import LEAST_GAIN, CascadePlanner
 from otx_opt.task.cascading import Backbone
 
-_LEAST_GAIN = 1.04
 _IDLE_ROUNDS = 2
 # The time that goes to later stages, over the first stage's own. Outside this range, another size should do better.
 _BALANCE = (0.4, 1.2)
@@ -55,7 +54,7 @@ class FirstStages:
             yield from self._take(step := Borrowing(last.backbone, side, last.rounds + 1, last.name))
             if step not in self._taken:
                 return
-            last, idle = step, 0 if _LEAST_GAIN * self._cascade_ms(step) < before else idle + 1
+            last, idle = step, 0 if LEAST_GAIN * self._cascade_ms(step) < before else idle + 1
 
     def _take(self, step: Borrowing) -> Iterator[Borrowing]:
         yield step

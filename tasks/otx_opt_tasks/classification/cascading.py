@@ -15,7 +15,7 @@ from otx_opt_tasks.common.calibration import minimize, sigmoid, softmax
 if TYPE_CHECKING:
     from torch import Tensor
 
-_SIDES = (96, 128, 160, 192, 224)
+_SIDES = (96, 128, 192, 224)
 _GAINS = (0.2, 5)
 # All are published under Apache-2.0.
 _BACKBONES = (
