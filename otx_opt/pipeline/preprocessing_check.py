@@ -1,7 +1,7 @@
 """Tests the preprocessing that was assumed or given against the usual alternatives, on a sample of images."""
 
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from otx_opt.data.images import open_picture
 from otx_opt.entities.environment import TaskEnvironment
 from otx_opt.entities.preprocessing import Preprocessing
+from otx_opt.entities.report import InferencePrecision
 from otx_opt.errors import InputError
 from otx_opt.gate.evaluator import Evaluator, targets_of
 from otx_opt.job.control import Control
@@ -19,7 +20,7 @@ from otx_opt.pipeline.loading import Inputs
 from otx_opt.pipeline.preprocessing_alternatives import Changes, Items
 from otx_opt.runtimes.base import Run
 from otx_opt.runtimes.ir import Description
-from otx_opt.runtimes.openvino import CompiledModel
+from otx_opt.runtimes.openvino import CompiledModel, default_float_type
 from otx_opt.task.problem import Problem
 
 Family = Callable[[Preprocessing], Iterable[Changes]]
@@ -109,8 +110,17 @@ class _Race:
         self._metric, self._evaluator, self._items = problem.metric_named(metric, self._labels), evaluator, items
         self._runs: dict[tuple[int, int], Run | None] = {}
         self._outputs: dict[tuple[str, int], np.ndarray] = {}
+        self._precision: InferencePrecision = "f32" if default_float_type() == "FP32" else "default"
 
-    def run(self, current: Preprocessing, options: Iterable[Changes], least_gain: float) -> _Win | None:
+    def run(self, current: Preprocessing, options: Sequence[Changes], least_gain: float) -> _Win | None:
+        """16-bit floats are quicker at finding nothing. They break some models, so a finding must stand in FP32."""
+        win = self._rounds(current, options, least_gain)
+        if not win or self._precision == "f32":
+            return win
+        self._precision, self._runs, self._outputs = "f32", {}, {}
+        return self._rounds(current, options, least_gain)
+
+    def _rounds(self, current: Preprocessing, options: Sequence[Changes], least_gain: float) -> _Win | None:
         distinct = {current.changed(**each).model_dump_json(): each for each in options}
         distinct.pop(current.model_dump_json(), None)
         left = [each for each in distinct.values() if self._run_at(current.changed(**each).input_size)]
@@ -152,7 +162,7 @@ class _Race:
         """None if the model does not take that size."""
         network, steps = self._network, self._network.preprocessing
         if size == steps.input_size:
-            return CompiledModel(to_openvino(self._problem, network), "default").outputs
+            return CompiledModel(to_openvino(self._problem, network), self._precision).outputs
         try:
             return run_without_export(self._problem, network.with_preprocessing(steps.changed(input_size=size)))
         except (InputError, RuntimeError):

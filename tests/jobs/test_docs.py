@@ -23,6 +23,7 @@ RUNNABLE = ["README", "export", "passes", "python", "recipes", "training"]
 @timm.models.register_model
 def docs_net(pretrained=False, **_):
     model = tiny.convnet()
+    model.num_classes = 3
     model.pretrained_cfg = {"input_size": (3, 32, 32), "mean": (0.5,) * 3, "std": (0.25,) * 3, "crop_pct": 0.875}
     return model
 

@@ -77,8 +77,8 @@ def test_the_budget_holds_with_and_without_the_hint(model, data):
 @pytest.fixture(scope="module")
 def as_fast(tmp_path_factory, data, weights):
     class AllAlike(CountingTimer):
-        def profile(self, models, seconds):
-            return [[(["all"], 1.0)] for _ in models]
+        def compare(self, models, *_):
+            return [timing.Timing(1.0, 1.0, (0.99, 1.01))] * len(models)
 
     out = tmp_path_factory.mktemp("as-fast") / "model"
     with pytest.MonkeyPatch.context() as patch, pytest.raises(BudgetNotMet) as missed:

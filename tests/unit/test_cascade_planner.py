@@ -59,7 +59,14 @@ def test_a_planned_cascade_keeps_the_budget_on_unseen_images_nine_times_in_ten()
     assert len(plans) > 35
     assert np.mean(np.greater(drops, 1)) <= 0.1
     assert np.median([each.latency_ms for each in plans]) < 15
-    assert any(len(each.stages) == 3 for each in plans)
+
+
+def test_a_middle_stage_spares_the_last_one_most_of_its_images():
+    reference, outputs = draw(np.random.default_rng(3), 3000)
+    closer = {name: (outputs[name] + reference.outputs) / 2 for name in ("middle", "small")}
+    plan = planner(reference, outputs | closer).next_plan()
+    assert [each.candidate for each in plan.stages] == ["small", "middle", "int8"]
+    assert np.mean(plan.paths == 2) < np.mean(plan.paths > 0) / 2
 
 
 def test_there_is_no_plan_on_few_images_or_if_the_slowest_path_would_lose_to_the_original():
