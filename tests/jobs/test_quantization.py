@@ -11,7 +11,7 @@ import otx_opt
 from otx_opt import BudgetNotMet, Network
 from otx_opt.job.machine import sums_in_32_bits
 from otx_opt.modifiers.quantization.channel_ranges import with_channel_ranges
-from otx_opt.modifiers.quantization.float_layers import Rewiring
+from otx_opt.modifiers.quantization.float_layers import Rewiring, screened_harms
 from otx_opt.modifiers.quantization.linear_layers import as_convolutions, token_layers
 from otx_opt.modifiers.quantization.partial_runs import PartialRuns
 from otx_opt.modifiers.quantization.post_training import is_transformer
@@ -130,6 +130,18 @@ def test_rewiring_every_layer_gives_the_original_back(transformer):
     for layer, nodes in rewiring.layers.items():
         whole = CompiledModel(rewiring.only_quantized(layer)).run(INPUTS[:2])
         np.testing.assert_allclose(runs.outputs(rewiring.only_quantized(layer), nodes)[0], whole, atol=1e-3)
+
+
+def test_screening_finds_the_harmful_layers_in_under_half_of_the_runs():
+    true = {f"layer{place}": 0.01 for place in range(103)} | {"layer7": 3, "layer8": 1, "layer60": 2, "layer102": 0.5}
+    runs = []
+
+    def harms(groups):
+        runs.extend(groups)
+        return [sum(map(true.get, group)) for group in groups]
+
+    assert screened_harms(list(true), harms, 5) == pytest.approx(true)
+    assert len(runs) < len(true) / 2
 
 
 def test_linear_layers_as_convolutions_give_the_same_outputs():

@@ -4,7 +4,8 @@ Both steps rewire the quantized graph to its float original, which takes millise
 calibrating again would take many seconds.
 """
 
-from collections.abc import Collection
+import math
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 
 import numpy as np
@@ -39,6 +40,7 @@ _MARGIN = 0.9
 _BOLDEST_STEP = 0.25
 _RANKING_MS_PER_LAYER = 200
 _FEWEST_RANKING_IMAGES = 4
+_SCREENED_TOGETHER = 5
 
 
 class Rewiring:
@@ -68,8 +70,11 @@ class Rewiring:
         # The clone lets go of the constants that it shared with the original.
         return model.clone()
 
-    def only_quantized(self, layer: str) -> ov.Model:
-        return self.in_float(self._original.keys() - self._constant - self.layers[layer])
+    def nodes_of(self, layers: Iterable[str]) -> set[str]:
+        return {node for layer in layers for node in self.layers[layer]}
+
+    def only_quantized(self, *layers: str) -> ov.Model:
+        return self.in_float(self._original.keys() - self._constant - self.nodes_of(layers))
 
     def _find_layers(self) -> dict[str, set[str]]:
         layers = {}
@@ -104,23 +109,39 @@ class Rewiring:
         return any(value.node.get_type_name() == "FakeQuantize" for value in node.input_values())
 
 
-def layer_harms(job: Job, rewiring: Rewiring, images: int) -> dict[str, float]:
+def layer_harms(job: Job, rewiring: Rewiring, images: int, *, screen: bool = False) -> dict[str, float]:
     """How far the outputs move when each layer alone is quantized."""
     inputs = list(job.data.training_inputs(images, job.network.preprocessing, "Ranking layers"))
-
     runs, original = PartialRuns(rewiring.original, inputs), CompiledModel(rewiring.original)
     expected = as_tensors([np.concatenate(each) for each in zip(*map(original.outputs, inputs), strict=True)])
-    harm = {}
-    for layer, nodes in job.control.track("Ranking layers", rewiring.layers.items(), len(rewiring.layers)):
-        outputs = as_tensors(runs.outputs(rewiring.only_quantized(layer), nodes))
-        harm[layer] = max(float(job.problem.distillation_loss(job.network, outputs, expected, 1)), 0)
-    return harm
+
+    def harms(groups: Sequence[Sequence[str]]) -> list[float]:
+        found = []
+        for layers in job.control.track("Ranking layers", groups, len(groups)):
+            outputs = as_tensors(runs.outputs(rewiring.only_quantized(*layers), rewiring.nodes_of(layers)))
+            found.append(max(float(job.problem.distillation_loss(job.network, outputs, expected, 1)), 0))
+        return found
+
+    return screened_harms(list(rewiring.layers), harms, _SCREENED_TOGETHER if screen else 1)
+
+
+def screened_harms(
+    layers: Sequence[str], harms: Callable[[Sequence[Sequence[str]]], list[float]], together: int
+) -> dict[str, float]:
+    """A few layers do most of the harm. So neighbours are measured together, and only the worst groups one by one."""
+    groups = [layers[start : start + together] for start in range(0, len(layers), together)]
+    of_groups = harms(groups)
+    shared = {layer: harm / len(group) for group, harm in zip(groups, of_groups, strict=True) for layer in group}
+    worst = sorted(np.argsort(of_groups)[::-1][: math.ceil(len(groups) / together)])
+    suspects = [layer for place in worst if len(groups[place]) > 1 for layer in groups[place]]
+    return shared | dict(zip(suspects, harms([[layer] for layer in suspects]), strict=True))
 
 
 def rank_layers(job: Job, rewiring: Rewiring, quantized: ov.Model, images: int) -> dict[str, float]:
     """`layer_harms`, in the order of harm per time that INT8 saves there."""
     affordable = int(_RANKING_MS_PER_LAYER / job.gate.baseline.fp32_latency_ms)
-    harm = layer_harms(job, rewiring, min(images, max(affordable, _FEWEST_RANKING_IMAGES)))
+    screen = affordable < _FEWEST_RANKING_IMAGES
+    harm = layer_harms(job, rewiring, min(images, max(affordable, _FEWEST_RANKING_IMAGES)), screen=screen)
     both = [
         Deployment(OPENVINO, graph, job.gate.baseline.precision) for graph in (float_graph(job, job.network), quantized)
     ]
@@ -146,7 +167,7 @@ def keep_float_layers(job: Job, tries: int, ranking_images: int) -> None:
     harm_left = sum(harm.values()) - np.cumsum([0, *harm.values()])
 
     def propose(layers: list[str]) -> Proposal:
-        graph = rewiring.in_float({node for layer in layers for node in rewiring.layers[layer]})
+        graph = rewiring.in_float(rewiring.nodes_of(layers))
         return Proposal(graph, job.network, f"{len(layers)} of {len(harm)} layers kept in float")
 
     last, count = start, 0
