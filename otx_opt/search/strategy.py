@@ -22,6 +22,7 @@ _LEAST_EXPECTED_GAIN = 0.004
 _SHRINKAGE, _SHRINKAGE_WHEN_RESIZED = 1.1, 1.3
 # That factor varies widely with the model and the CPU's speed. These powers of it count as equally likely.
 _SHRINKAGE_POWERS = (0.5, 1, 1.75)
+_BEST_SHRINKAGE = 1.6
 _LEAST_DISTILLATION_COST, _MOST_DISTILLATION_COST = 3, 8  # in cuts
 _MOST_ROUNDS = 3
 # Distillation trains on close crops, so it suits a zoomed input better than the first comparison shows.
@@ -158,7 +159,17 @@ class Strategy:
             moves.append((gain, cost, student))
         # Cost only sets the order. The time that is left has no other use, so a slow move is still taken.
         worthwhile = [(gain / cuts, move) for gain, cuts, move in moves if gain >= _LEAST_EXPECTED_GAIN]
-        return max(worthwhile, key=lambda pair: pair[0], default=(0, None))[1]
+        if worthwhile:
+            return max(worthwhile, key=lambda pair: pair[0])[1]
+        return self._nearest_miss(students) if cuts_left > _MOST_DISTILLATION_COST else None
+
+    def _nearest_miss(self, students: list[tuple[Candidate, float]]) -> Candidate | None:
+        """What distillation gains is only assumed until one round has run, so the search does not end before that."""
+        if any(how.rounds for _, how in self.attempts()):
+            return None
+        faster = [each for each, _ in students if each.speedup >= _LEAST_GAIN * self._best_speedup()]
+        misses = [each for each in faster if self._fits(each.distance / _BEST_SHRINKAGE)]
+        return min(misses, key=lambda each: each.distance, default=None)
 
     def _distilled_gain(self, student: Candidate, shrinkage: float) -> float:
         """A student's distance is measured, and so is how far its drop lies from the likely one.

@@ -131,6 +131,14 @@ def test_time_that_is_left_goes_to_a_student_that_distillation_only_just_might_s
     assert with_student_at(2.5) is None
 
 
+def test_a_search_with_time_to_spare_ends_only_after_one_round_of_distillation():
+    tried = [cut(7, 0.9), cut(8, 1.3, drop=2.5)]
+    assert move(*tried, distil=True, cuts_left=20).name == "pruned8"
+    assert move(*tried, distil=True, cuts_left=6) is None
+    taught = candidate("taught", PLANS[8].speedup, 1.25, drop=2.4, parent="pruned8", level=8, rounds=1)
+    assert move(*tried, taught, distil=True, cuts_left=20) is None
+
+
 @pytest.mark.parametrize(
     ("distance", "expected"), [(1, ("float1", "enable", ["stem"])), (3, ("retuned", "disable", []))]
 )
