@@ -41,9 +41,9 @@ class Standings:
             each.expected_drop = each.drop if self.goal.budget_only else self.expected_drop_of(each)
             each.within_budget = self.goal.within_budget(each) and not each.details.borrowed
 
-    def expected_drop(self, distance: float) -> float:
+    def expected_drop(self, size: tuple[int, int], distance: float) -> float:
         """For a candidate that the search might make."""
-        return expected_drop(distance, self.plain(), self.images)
+        return expected_drop(distance, self.alike(size), self.images)
 
     def expected_drop_of(self, each: Candidate) -> float:
         """Distance overstates the harm of another architecture, so only labels can pass a cascade."""
@@ -55,11 +55,17 @@ class Standings:
             )
         if each.details.borrowed:
             return by_labels
-        known, error = self.plain(), each.distance_error
+        known, error = self.alike(each.working_size), each.distance_error
         return min(by_labels, expected_drop(each.distance, known, self.images, error, searched=each.is_from_search))
 
     def plain(self) -> list[Candidate]:
         return [each for each in self if each.is_plain]
+
+    def alike(self, size: tuple[int, int]) -> list[Candidate]:
+        """The plain candidates that resize the image if this size does. At one distance, that can cost far more."""
+        plain = self.plain()
+        full = max((each.working_size for each in plain), default=size)
+        return [each for each in plain if (each.working_size < full) == (size < full)] or plain
 
     def results(self) -> list[Candidate]:
         """All that could be a job's result. A borrowed backbone can only be a part of one."""

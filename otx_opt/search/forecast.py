@@ -28,12 +28,17 @@ def forecast(plans: Sequence[Plan], measured: Sequence[Point]) -> list[Point]:
     harms = np.log([plan.harm + 1e-30 for plan in plans])
     gains = np.log([plan.speedup for plan in plans])
     tried = {(point.size, point.level) for point in measured}
+    # The distance that pruning adds to. Where it is mostly noise, a mild cut may measure less than none.
+    floors = {
+        size: min([start.distance, *(0.9 * point.distance for point in pruned if point.size == size)])
+        for size, start in unpruned.items()
+    }
     points = []
     for size, start in unpruned.items():
         # Harm and planned speed are right only up to factors, which the nearest measurements supply.
         known = [point for point in pruned if point.size == size] or pruned
         levels = [point.level for point in known]
-        added = [max(point.distance - unpruned[point.size].distance, 0.1 * point.distance, 1e-9) for point in known]
+        added = [max(point.distance - floors[point.size], 1e-9) for point in known]
         gained = np.log([point.speedup / unpruned[point.size].speedup for point in known])
         cost = np.interp(harms, harms[levels], np.log(np.maximum.accumulate(added)) - harms[levels])
         realized = np.clip(gained.sum() / gains[levels].sum(), 0.3, 1.2)
@@ -43,7 +48,7 @@ def forecast(plans: Sequence[Plan], measured: Sequence[Point]) -> list[Point]:
         for point in pruned:
             if point.size == size:
                 lifts[point.level :] = max(point.speedup / speedups[point.level], 1)
-        distances = start.distance + np.exp(cost + harms)
+        distances = floors[size] + np.exp(cost + harms)
         points += [
             Point(size, level, float(speedups[level] * lifts[level]), float(distances[level]))
             for level in range(1, len(plans))

@@ -15,6 +15,7 @@ from otx_opt.search.forecast import Point, forecast
 _FIRST_SPEEDUP = 1.4
 _LEAST_GAIN = 1.04
 _MOST_GAIN = 2.5
+_BOLDER = 1.15
 _MARGIN = 0.95
 _LEAST_EXPECTED_GAIN = 0.004
 # The factor by which distillation shortens a distance, until that is measured. Least squares leaves it little to do,
@@ -133,7 +134,7 @@ class Strategy:
         measured = self._measured()
         if len(plans) > 1 and not any(point.level for point in measured):
             # The first cut gives the forecast its scale. It goes to the fastest size that has budget to spare.
-            roomy = [point for point in measured if self._fits(1.5 * point.distance)] or measured[:1]
+            roomy = [point for point in measured if self._fits(point.size, 1.5 * point.distance)] or measured[:1]
             level = min(range(1, len(plans)), key=lambda level: abs(plans[level].speedup - _FIRST_SPEEDUP))
             return replace(max(roomy, key=lambda point: point.speedup), level=level)
 
@@ -147,11 +148,12 @@ class Strategy:
         cost = min(max(cuts_left / 2, _LEAST_DISTILLATION_COST), _MOST_DISTILLATION_COST)
         moves: list[tuple[float, float, Point | Candidate]] = []
         for point in points:
-            moves.append((self._expected_gain(point.speedup, point.distance), 1, point))
+            moves.append((self._expected_gain(point), 1, point))
             if may_distil and cuts_left > 4:
                 shrinkage = self._shrinkage(point.size)
                 gain = fmean(
-                    self._expected_gain(point.speedup, point.distance / shrinkage**power) for power in _SHRINKAGE_POWERS
+                    self._expected_gain(replace(point, distance=point.distance / shrinkage**power))
+                    for power in _SHRINKAGE_POWERS
                 )
                 moves.append((gain, 1 + cost, point))
         for student, shrinkage in students:
@@ -161,14 +163,24 @@ class Strategy:
         worthwhile = [(gain / cuts, move) for gain, cuts, move in moves if gain >= _LEAST_EXPECTED_GAIN]
         if worthwhile:
             return max(worthwhile, key=lambda pair: pair[0])[1]
-        return self._nearest_miss(students) if cuts_left > _MOST_DISTILLATION_COST else None
+        return self._bolder_than_the_best(points) or self._nearest_miss(students if cuts_left > cost else [])
+
+    def _bolder_than_the_best(self, points: list[Point]) -> Point | None:
+        """A forecast from cuts that all passed has not seen where the limit lies, so one must fail before the end."""
+        best, cuts = self._standings.best(), [(each, how) for each, how in self.attempts() if how.level]
+        if not best or not (passed := best.details.search) or not passed.level:
+            return None
+        if any(how.level > passed.level and each.working_size == best.working_size for each, how in cuts):
+            return None
+        same_size = [point for point in points if point.size == best.working_size]
+        return next((point for point in same_size if point.speedup >= _BOLDER * best.speedup), None)
 
     def _nearest_miss(self, students: list[tuple[Candidate, float]]) -> Candidate | None:
         """What distillation gains is only assumed until one round has run, so the search does not end before that."""
         if any(how.rounds for _, how in self.attempts()):
             return None
         faster = [each for each, _ in students if each.speedup >= _LEAST_GAIN * self._best_speedup()]
-        misses = [each for each in faster if self._fits(each.distance / _BEST_SHRINKAGE)]
+        misses = [each for each in faster if self._fits(each.working_size, each.distance / _BEST_SHRINKAGE)]
         return min(misses, key=lambda each: each.distance, default=None)
 
     def _distilled_gain(self, student: Candidate, shrinkage: float) -> float:
@@ -176,22 +188,23 @@ class Strategy:
 
         That residual comes from the answers that it gets wrong, so distillation shrinks it along with the distance.
         """
-        residual = (self._goal.binding_drop(student) - self._likely_drop(student.distance)) / shrinkage**2
-        return self._expected_gain(
-            student.speedup, _MARGIN * student.distance / shrinkage, residual, math.sqrt(1 - shrinkage**-4)
-        )
+        residual = self._goal.binding_drop(student) - self._likely_drop(student.working_size, student.distance)
+        distilled = Point(student.working_size, 0, student.speedup, _MARGIN * student.distance / shrinkage)
+        return self._expected_gain(distilled, residual / shrinkage**2, math.sqrt(1 - shrinkage**-4))
 
     def _toward_target(
         self, needed: float, points: list[Point], students: list[tuple[Candidate, float]]
     ) -> Point | Candidate | None:
-        best, points = self._standings.best(), [point for point in points if self._fits(point.distance)]
+        best, points = self._standings.best(), [point for point in points if self._fits(point.size, point.distance)]
         fast = [point for point in points if point.speedup >= _LEAST_GAIN * needed]
         if closer := [point for point in fast if not best or point.distance < 0.9 * best.distance]:
             return min(closer, key=lambda point: point.distance)
         if best:
             return next((each for each, _ in students if each is best), None)
         if near := [
-            each for each, shrinkage in students if each.speedup >= needed and self._fits(each.distance / shrinkage)
+            each
+            for each, shrinkage in students
+            if each.speedup >= needed and self._fits(each.working_size, each.distance / shrinkage)
         ]:
             return min(near, key=lambda each: each.distance)
         reached = _LEAST_GAIN * max(each.speedup for each in self._measured())
@@ -206,26 +219,27 @@ class Strategy:
             if each.name not in taught and how.rounds < _MOST_ROUNDS
         ]
 
-    def _expected_gain(self, speedup: float, distance: float, residual: float = 0, newness: float = 1) -> float:
+    def _expected_gain(self, point: Point, residual: float = 0, newness: float = 1) -> float:
         """The expected gain in speed over the best candidate, as a share of it. `newness` scales the noise."""
-        gain = speedup / self._best_speedup()
+        gain = point.speedup / self._best_speedup()
         if gain < _LEAST_GAIN:
             return 0
-        return max((gain - 1) * self._chance(distance, residual, newness), self._cascade_gain(speedup, distance))
+        chance = self._chance(point.size, point.distance, residual, newness)
+        return max((gain - 1) * chance, self._cascade_gain(point.speedup, point.distance))
 
     def _best_speedup(self) -> float:
         return best.speedup if (best := self._standings.best()) else 1
 
-    def _chance(self, distance: float, residual: float, newness: float) -> float:
+    def _chance(self, size: tuple[int, int], distance: float, residual: float, newness: float) -> float:
         """That a candidate at this distance passes the gate: by its distance, or else by labels alone."""
-        known, budget = self._standings.plain(), self._goal.budget
+        known, budget = self._standings.alike(size), self._goal.budget
         errors = sum(((each.drop_interval[1] - each.drop) / Z_95) ** 2 for each in known)
         spread = math.sqrt(errors * distance / (sum(each.distance for each in known) + 1e-9))
         noise = _INDEPENDENT_NOISE * newness * spread + 1e-9
-        if self._fits(distance):
-            return NormalDist(self._likely_drop(distance) + residual, noise).cdf(budget)
+        if self._fits(size, distance):
+            return NormalDist(self._likely_drop(size, distance) + residual, noise).cdf(budget)
         # Where the labels have passed a candidate that its distance would not, they may pass a bolder one too.
-        promoted = [each for each in known if each.within_budget and not self._fits(each.distance)]
+        promoted = [each for each in known if each.within_budget and not self._fits(size, each.distance)]
         if not (boldest := max(promoted, key=lambda each: each.distance, default=None)):
             return 0
         drop = boldest.drop + max(distance - boldest.distance, 0) / 2
@@ -246,12 +260,12 @@ class Strategy:
             self._passing_on[first.name] = self._cascades.passed_on_ms(first)
         return self._passing_on[first.name]
 
-    def _likely_drop(self, distance: float) -> float:
+    def _likely_drop(self, size: tuple[int, int], distance: float) -> float:
         """On the validation images. If close calls there fall the original's way, every candidate measures high."""
-        doubt, known = self._goal.budget, self._standings.plain()
+        doubt, known = self._goal.budget, self._standings.alike(size)
         measured = doubt + sum(map(self._goal.binding_drop, known))
-        expected = doubt + sum(self._standings.expected_drop(each.distance) for each in known)
-        return self._standings.expected_drop(distance) * measured / (expected + 1e-9)
+        expected = doubt + sum(self._standings.expected_drop(size, each.distance) for each in known)
+        return self._standings.expected_drop(size, distance) * measured / (expected + 1e-9)
 
     def _measured(self) -> list[Point]:
         return [self._start] + [
@@ -271,5 +285,5 @@ class Strategy:
             return _SHRINKAGE_WHEN_RESIZED if resized else _SHRINKAGE
         return max(sum(gains) / len(gains), 1) ** 0.8  # the next has less time
 
-    def _fits(self, distance: float) -> bool:
-        return self._standings.expected_drop(distance) <= _MARGIN * self._goal.budget
+    def _fits(self, size: tuple[int, int], distance: float) -> bool:
+        return self._standings.expected_drop(size, distance) <= _MARGIN * self._goal.budget

@@ -54,7 +54,23 @@ def move(*candidates, distil=False, cuts_left=6, **goal):
 def test_the_level_rises_with_room_and_falls_without():
     assert move(cut(7, 0.25)).level == 13
     assert move(cut(7, 2)).level == 4
-    assert move(cut(7, 0.9)) is None
+    assert move(cut(7, 0.9), cut(8, 1.2)) is None
+
+
+def test_the_search_does_not_end_on_a_cut_that_passed():
+    assert move(cut(7, 0.9)).level == 10
+
+
+def test_a_cut_that_measures_nearer_than_no_cut_leaves_room_for_a_deeper_one():
+    noisy = Strategy(Standings(Goal(1), [cut(7, 0.6)]), Point(FULL, 0, 1, 0.95), BASELINE_MS)
+    assert noisy.next_move(PLANS, may_distil=False, cuts_left=6).level > 15
+
+
+def test_a_smaller_input_that_loses_much_does_not_count_against_a_cut():
+    resized = candidate("size160", 1.9, 2, drop=8, size=SMALL)
+    alone, beside = (Standings(Goal(1), [cut(7, 0.9), *others]) for others in ([], [resized]))
+    assert beside["pruned7"].expected_drop == alone["pruned7"].expected_drop
+    assert beside.expected_drop(SMALL, 0.9) > 1 > beside.expected_drop(FULL, 0.9)
 
 
 def test_one_slow_timing_does_not_hide_the_levels_just_past_the_best():
@@ -125,16 +141,16 @@ def test_of_two_candidates_of_one_structure_the_closer_wins():
 
 def test_time_that_is_left_goes_to_a_student_that_distillation_only_just_might_save():
     def with_student_at(distance):
-        return move(cut(3, 0.9), candidate("size160", 2.2, distance, size=SMALL), distil=True, cuts_left=20)
+        return move(cut(3, 0.9), cut(4, 3), candidate("size160", 2.2, distance, size=SMALL), distil=True, cuts_left=20)
 
     assert with_student_at(1.4).name == "size160"
     assert with_student_at(2.5) is None
 
 
 def test_a_search_with_time_to_spare_ends_only_after_one_round_of_distillation():
-    tried = [cut(7, 0.9), cut(8, 1.3, drop=2.5)]
+    tried = [*(cut(level, 0.9, drop=0.9) for level in range(1, 8)), cut(8, 1.3, drop=2.5)]
     assert move(*tried, distil=True, cuts_left=20).name == "pruned8"
-    assert move(*tried, distil=True, cuts_left=6) is None
+    assert move(*tried, distil=True, cuts_left=3) is None
     taught = candidate("taught", PLANS[8].speedup, 1.25, drop=2.4, parent="pruned8", level=8, rounds=1)
     assert move(*tried, taught, distil=True, cuts_left=20) is None
 
