@@ -59,11 +59,10 @@ def compare(title: str, model: list[object], folder: Path, out: Path, *, accurac
     ]
     write_row("quantization", cells)
     if accuracy_control:
-        write_row("accuracy control", ["NNCF", f"{drops[1]:.1f}", f"{timings[1].speedup:.2f}x", f"{seconds:.0f} s"])
-        write_row(
-            "accuracy control",
-            ["otx-opt", f"{report.drop:.1f}", f"{ours.speedup:.2f}x{missed}", f"{run.seconds:.0f} s"],
-        )
+        # Its time is that one call, on images already in memory.
+        theirs_alone = [f"{drops[1]:.1f}, {timings[1].speedup:.2f}x in {seconds:.0f} s", cells[3], cells[4]]
+        speed = f"{ours.speedup / timings[1].speedup:.2f}"
+        write_row("quantization", [f"{title}, beside accuracy control", cells[1], *theirs_alone, speed, *cells[6:]])
 
 
 def with_accuracy_control(graph: ov.Model, bench: Bench, preprocessing: Preprocessing) -> ov.Model:

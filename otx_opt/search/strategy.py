@@ -23,7 +23,7 @@ _LEAST_EXPECTED_GAIN = 0.004
 _SHRINKAGE, _SHRINKAGE_WHEN_RESIZED = 1.1, 1.3
 # That factor varies widely with the model and the CPU's speed. These powers of it count as equally likely.
 _SHRINKAGE_POWERS = (0.5, 1, 1.75)
-_BEST_SHRINKAGE = 1.6
+_BEST_SHRINKAGE = 2
 _LEAST_DISTILLATION_COST, _MOST_DISTILLATION_COST = 3, 8  # in cuts
 _MOST_ROUNDS = 3
 # Distillation trains on close crops, so it suits a zoomed input better than the first comparison shows.
@@ -140,7 +140,7 @@ class Strategy:
 
         farthest = _MOST_GAIN * max(plans[point.level].speedup for point in measured)
         points = [point for point in forecast(plans, measured) if plans[point.level].speedup <= farthest]
-        students = self._students() if may_distil and cuts_left > 2 else []
+        students = self._students(plans) if may_distil and cuts_left > 2 else []
         if self._needed_speedup:
             return self._toward_target(self._needed_speedup, points, students)
 
@@ -200,7 +200,7 @@ class Strategy:
         if closer := [point for point in fast if not best or point.distance < 0.9 * best.distance]:
             return min(closer, key=lambda point: point.distance)
         if best:
-            return next((each for each, _ in students if each is best), None)
+            return next((each for each, _ in students if each.name == best.name), None)
         if near := [
             each
             for each, shrinkage in students
@@ -210,11 +210,21 @@ class Strategy:
         reached = _LEAST_GAIN * max(each.speedup for each in self._measured())
         return max((point for point in points if point.speedup > reached), key=lambda p: p.speedup, default=None)
 
-    def _students(self) -> list[tuple[Candidate, float]]:
+    def _students(self, plans: Sequence[Plan]) -> list[tuple[Candidate, float]]:
         """Each with the factor that distillation should gain. A further round gains about half as much as the first."""
         taught = {each.parent for each, how in self.attempts() if how.rounds}
+
+        def as_fast_as_due(student: Candidate, level: int) -> Candidate:
+            """One slow timing must not hide a deeper cut. It gains at least half of what its plan has over a milder."""
+            due = [
+                each.speedup * math.sqrt(plans[level].speedup / plans[how.level].speedup)
+                for each, how in self.attempts()
+                if each.working_size == student.working_size and how.level <= level
+            ]
+            return student.model_copy(update={"speedup": max(due)})
+
         return [
-            (each, self._shrinkage(each.working_size) ** (0.5 if how.rounds else 1))
+            (as_fast_as_due(each, how.level), self._shrinkage(each.working_size) ** (0.5 if how.rounds else 1))
             for each, how in self.attempts()
             if each.name not in taught and how.rounds < _MOST_ROUNDS
         ]

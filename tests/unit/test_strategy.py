@@ -78,6 +78,12 @@ def test_one_slow_timing_does_not_hide_the_levels_just_past_the_best():
     assert move(cut(7, 0.45), mistimed).level in (8, 9, 10)
 
 
+def test_one_slow_timing_does_not_hide_a_near_miss_from_distillation():
+    mistimed = candidate("pruned12", PLANS[6].speedup, 1.1, level=12)
+    tried = [*(cut(level, 0.9 if level < 8 else 3) for level in range(1, 12)), mistimed]
+    assert move(*tried, distil=True, cuts_left=10).name == "pruned12"
+
+
 def test_labels_that_keep_measuring_high_lower_the_aim():
     assert move(cut(20, 0.9, drop=3), cut(21, 1, drop=3)).level < move(cut(20, 0.9, drop=1.1)).level - 3
 
