@@ -10,6 +10,8 @@ from .data.images import open_picture as open_picture
 from .data.tables import Row as Row
 from .data.tables import Table as Table
 from .data.transform import to_input as to_input
+from .data.unlabelled import holds_only_images as holds_only_images
+from .data.unlabelled import read_unlabelled as read_unlabelled
 from .entities.dataset import DatasetEntity as DatasetEntity
 from .entities.dataset import DatasetItemEntity as DatasetItemEntity
 from .entities.dataset import Region as Region
@@ -20,6 +22,8 @@ from .entities.environment import OptimizationParameters as OptimizationParamete
 from .entities.environment import OptimizationType as OptimizationType
 from .entities.environment import TaskEnvironment as TaskEnvironment
 from .entities.hyperparameters import Hyperparameters as Hyperparameters
+from .entities.interface import Interface as Interface
+from .entities.interface import Port as Port
 from .entities.labels import LabelEntity as LabelEntity
 from .entities.labels import LabelSchemaEntity as LabelSchemaEntity
 from .entities.labels import label_key as label_key
@@ -60,8 +64,13 @@ from .modifiers.base import Modifier as Modifier
 from .modifiers.base import Pass as Pass
 from .modifiers.base import ScheduledModifier as ScheduledModifier
 from .modifiers.passes.nodes import changing as changing
+from .network.conversion import appended as appended
 from .network.network import ExportedNetwork as ExportedNetwork
 from .network.network import Network as Network
+from .network.programs.importing import module_of as module_of
+from .network.programs.importing import with_module as with_module
+from .network.resizing import InnerResize as InnerResize
+from .network.resizing import Placing as Placing
 from .network.simulation import Simulated as Simulated
 from .network.weights import load_weights as load_weights
 from .network.weights import read_weights as read_weights
@@ -71,6 +80,7 @@ from .recipe.composition import compose_staged as compose_staged
 from .recipe.recipe import Recipe as Recipe
 from .runner.hook import Hook as Hook
 from .runtimes.ir import Description as Description
+from .runtimes.ir import fold_constants as fold_constants
 from .runtimes.ir import model_api_labels as model_api_labels
 from .runtimes.ir import read_model as read_model
 from .task.cascading import Backbone as Backbone
@@ -79,3 +89,5 @@ from .task.interface import IOptimizationTask as IOptimizationTask
 from .task.metric import Deviation as Deviation
 from .task.metric import Metric as Metric
 from .task.problem import Outputs as Outputs
+from .task.raw_outputs import all_of as all_of
+from .task.raw_outputs import one_or_all as one_or_all

@@ -18,6 +18,9 @@ if TYPE_CHECKING:
     from otx_opt.entities.report import Report
 
 
+NOTHING_TO_SCORE = "Without labels, only the result of a job can be scored: against its original. Give its folder."
+
+
 class OtxOptError(Exception):
     exit_status = 1
 

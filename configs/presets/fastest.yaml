@@ -10,3 +10,6 @@ stages:
     weight: 20
     modifiers:
       pruning_search: {lower_resolution: true, remove_blocks: true}
+  padding:
+    modifiers:
+      skip_padding: {}

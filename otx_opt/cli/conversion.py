@@ -16,7 +16,8 @@ def export(
     out: flags.Out,
     format: Annotated[str, Option(help="openvino, onnx, torchscript or torch_export.")] = "openvino",
     precision: Annotated[str | None, Option(help="fp32, fp16 or int8.", show_default="the model's")] = None,
-    batch: Annotated[str, Option(metavar="N|dynamic")] = "1",
+    batch: Annotated[str | None, Option(metavar="N|dynamic", show_default="1")] = None,
+    interface: Annotated[str, Option(help="otx_opt, or original: called as the model's own file is.")] = "otx_opt",
     image_size: Annotated[str | None, Option(metavar="HxW", show_default="the model's")] = None,
     dynamic_size: Annotated[bool, Option("--dynamic-size", help="Take images of any size.")] = False,
     embed_preprocessing: Annotated[
@@ -37,7 +38,8 @@ def export(
     from otx_opt.cli.display import showing_progress
     from otx_opt.cli.settings import assigned
 
-    given: dict[str, Any] = {"format": format, "precision": precision, "batch": batch, "layout": layout}
+    given: dict[str, Any] = {"format": format, "precision": precision, "layout": layout, "interface": interface}
+    given |= {"batch": batch} if batch else {}
     given |= {"image_size": image_size, "dynamic_size": dynamic_size, "recipe": recipe, "recipe_args": recipe_args}
     given |= {"embed_preprocessing": embed_preprocessing}
     given |= {"weights": weights, "task": task, "labels": labels, "options": assigned(assignments or [])}
@@ -47,7 +49,7 @@ def export(
 
 
 def transform(
-    model: Annotated[str, Option(metavar="SPEC", help="As for optimize, but not an ONNX or IR file.")],
+    model: Annotated[str, Option(metavar="SPEC", help="As for optimize.")],
     data: Annotated[Path, Option(help=flags.DATA_HELP)],
     config: Annotated[Path, Option(help="The passes, in MASE's TOML or as a recipe.")],
     out: flags.Out,

@@ -10,16 +10,19 @@ Model = Annotated[
     Option(
         metavar="SPEC",
         help="timm:NAME, torchvision:NAME, hf:ID, smp:DECODER:ENCODER, mm:CONFIG, python:module:function, "
-        "an .onnx or .xml file, or an entity.",
+        "an .onnx or .xml file, an IR's folder, Ultralytics' .pt, or an entity.",
     ),
 ]
 Weights = Annotated[
     Path | None, Option(help="safetensors, a PyTorch or Lightning checkpoint, an entity, or hf:OWNER/NAME.")
 ]
-DATA_HELP = "Class folders, a CSV list, COCO, Pascal VOC, YOLO, images with masks, or torchvision:NAME."
+DATA_HELP = "Class folders, a CSV list, COCO, Pascal VOC, YOLO, images with masks, plain images, or torchvision:NAME."
 Data = Annotated[Path | None, Option(help=DATA_HELP)]
+Unlabelled = Annotated[
+    Path | None, Option(metavar="DIR", help="Images without labels: beside --data, or in its place.")
+]
 Out = Annotated[Path, Option(help="A new folder for the result.")]
-Task = Annotated[str | None, Option(help="See `otx-opt tasks`.", show_default="classification")]
+Task = Annotated[str | None, Option(help="See `otx-opt tasks`.", show_default="the model's, or classification")]
 Labels = Annotated[Path | None, Option(help="The classes in the model's order, a line each.")]
 TimeLimit = Annotated[str | None, Option(metavar="15m", help="For the whole job.")]
 JobTimeLimit = Annotated[str | None, Option(metavar="15m", help="For the whole job.", show_default="30m")]

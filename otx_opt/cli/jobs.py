@@ -23,6 +23,7 @@ def optimize(
     model: flags.Model = None,
     weights: flags.Weights = None,
     data: flags.Data = None,
+    unlabelled: flags.Unlabelled = None,
     task: flags.Task = None,
     labels: flags.Labels = None,
     preset: flags.Preset = None,
@@ -49,6 +50,7 @@ def optimize(
         "model": model,
         "weights": weights,
         "data": data,
+        "unlabelled": unlabelled,
         "task": task,
         "labels": labels,
         "teacher": teacher,
@@ -114,6 +116,9 @@ def show_report(report: "Report", out: Path) -> None:
     Console().print(summary(report))
     if report.verdict == "accepted":
         print(f"Model: {out / 'openvino.xml'}")
+        for export in report.exports:
+            if export.within_budget and export.interface == "original":
+                print(f"To call as your own file is called: {out / 'exports' / export.name}")
     print(f"Report: {out / 'report.html'}")
 
 

@@ -9,7 +9,7 @@ from otx_opt.entrypoints.inputs import Download
 from otx_opt.errors import InputError
 from otx_opt.files import parse_yaml, path_from, read_yaml
 
-_PATHS = ("weights", "data", "labels", "teacher")
+_PATHS = ("weights", "data", "unlabelled", "labels", "teacher")
 
 
 def job_arguments(
@@ -45,7 +45,7 @@ def job_arguments(
         stored.pop("recipe", None)
 
     arguments = {key: value for key, value in [*arguments.items(), *flags.items()] if value not in (None, "")}
-    for required in ("model", "data"):
+    for required in ("model", "data")[: 1 if "unlabelled" in arguments else 2]:
         if required not in arguments:
             raise InputError(f"--{required} is required, as a flag or in the --config file.")
     if download:
@@ -58,7 +58,7 @@ def assigned(assignments: Sequence[str]) -> dict[str, Any]:
 
 
 def refuse_code(model: object, file: Path, flag: str | None) -> None:
-    if str(model).lower().startswith(("python:", "mm:")) and not flag:
+    if (str(model).lower().startswith(("python:", "mm:")) or str(model).lower().endswith(".pt")) and not flag:
         raise InputError(f"{file} names code to run. If you trust it, add --model {model}.")
 
 

@@ -73,5 +73,6 @@ class Duplicates:
             some = rows[start : start + _ROWS_AT_ONCE]
             tenth, median = np.quantile(1 - self._patterns[some] @ self._reference.T, (0.1, 0.5), axis=1, keepdims=True)
             near = 1 - self._patterns[some] @ patterns < _NEAR * np.maximum(tenth, _LEAST_SHARE_OF_MEDIAN * median)
-            same_class = self._classes[some, None] == self._classes[columns]
+            ours, theirs = self._classes[some, None], self._classes[columns]
+            same_class = (ours == theirs) | (ours < 0) | (theirs < 0)
             yield from (near & same_class) | (self._contents[some, None] == self._contents[columns])

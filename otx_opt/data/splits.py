@@ -4,7 +4,7 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from otx_opt.entities.dataset import DatasetEntity, DatasetItemEntity, Subset
 from otx_opt.errors import InputError
 
 _VALIDATION_SHARE = 0.2
+_SHARE_WITHOUT_LABELS = 0.4  # images cost nothing to label then, and evidence is worth more than fitting
 _MOST_SET_ASIDE = 5000
 _ENOUGH_TO_FIT_ON = 100
 
@@ -33,6 +34,10 @@ class Splits:
     validation_set_aside: bool
     fingerprint: str
     test_fingerprint: str
+    evidence: Items = field(default_factory=list)
+    """Unlabelled images on which a candidate's distance from the original is measured too."""
+    unlabelled: int = 0
+    """How many of the training images are such."""
 
 
 def fingerprint(signatures: Iterable[Signature]) -> str:
@@ -44,7 +49,10 @@ def shuffled(items: Items, seed: int = 0) -> Items:
 
 
 def make_splits(
-    dataset: DatasetEntity, seed: int, track: Callable[[Iterable[Signature], int], Iterable[Signature]]
+    dataset: DatasetEntity,
+    seed: int,
+    track: Callable[[Iterable[Signature], int], Iterable[Signature]],
+    most_evidence: int = 0,
 ) -> Splits:
     pool = ThreadPoolExecutor()
     try:
@@ -85,8 +93,14 @@ def make_splits(
         test = duplicates.apart_from(test, train)
     if not train:
         raise InputError("Every training image is nearly the same as a validation image. Add others.")
+    further = shuffled(dataset.get_subset(Subset.UNLABELED).items, seed)
+    scenes = duplicates.groups(duplicates.apart_from(further, validation + test + train))
+    witnesses = min(len(scenes) // 2, most_evidence)
+    for_fitting = [item for scene in scenes[witnesses:] for item in scene]
     return Splits(
-        train=train,
+        train=shuffled(train + for_fitting, seed) if for_fitting else train,
+        evidence=[scene[0] for scene in scenes[:witnesses]],
+        unlabelled=len(for_fitting),
         validation=validation,
         independent=_leaders(validation, groups),
         test=test,
@@ -109,7 +123,8 @@ def _leaders(items: Items, groups: Sequence[Items]) -> list[int]:
 
 def _set_aside(groups: Sequence[Items]) -> list[Items]:
     """The same share of each class's groups of near-duplicates. A class's only group stays in training."""
-    share = min(_VALIDATION_SHARE, _MOST_SET_ASIDE / sum(map(len, groups)))
+    usual = _SHARE_WITHOUT_LABELS if groups[0][0].target is None else _VALIDATION_SHARE
+    share = min(usual, _MOST_SET_ASIDE / sum(map(len, groups)))
     classes: dict[object, list[Items]] = defaultdict(list)
     for group in groups:
         classes[_class_of(group[0])].append(group)

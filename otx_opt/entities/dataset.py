@@ -39,7 +39,7 @@ class DatasetItemEntity:
     media: Path | Callable[[], Any]
     """An image file, or a function that returns a PIL image, an 8-bit array or a ready float tensor."""
     target: Any
-    """What the task scores against. For classification, an index into the dataset's labels."""
+    """What the task scores against. For classification, an index into the dataset's labels. None is no label."""
     subset: Subset = Subset.NONE
 
 
@@ -65,6 +65,8 @@ class DatasetEntity:
     """The data's own numbers for its classes, where it has some. A model may count by these."""
     folder: Path | None = None
     labels_file: Path | None = None
+    unlabelled_folder: Path | None = None
+    """Where the items of `Subset.UNLABELED` are from."""
     notes: list[str] = field(default_factory=list)
     """What the reader passed over."""
 
@@ -76,6 +78,10 @@ class DatasetEntity:
 
     def __getitem__(self, index: int) -> DatasetItemEntity:
         return self.items[index]
+
+    @property
+    def has_labels(self) -> bool:
+        return any(item.target is not None for item in self.items)
 
     def get_subset(self, subset: Subset) -> Self:
         return replace(self, items=[item for item in self.items if item.subset == subset])

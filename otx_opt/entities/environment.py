@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import IntEnum
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from otx_opt.entities.hyperparameters import Hyperparameters
 from otx_opt.entities.labels import LabelEntity, LabelSchemaEntity
@@ -45,6 +45,8 @@ class OptimizationParameters:
     """A `time.monotonic()` value to count the time limit from, if the job began before this call."""
     run_config: RunConfig = field(default_factory=RunConfig)
     """How long training runs, and where it keeps checkpoints and logs."""
+    validation_fn: Callable[..., Any] | None = None
+    """Gives the score that the budget is for, from a model and the validation data. See docs/python.md."""
     confined: bool = False
     """The recipe comes from a stranger, and may read no file outside the job's own."""
 
@@ -54,6 +56,8 @@ class ModelTemplate:
     model: str | Path | nn.Module | None = None
     """A model spec such as `timm:resnet18`, an ONNX or IR file, or a live module."""
     weights: str | Path | None = None
+    input_size: tuple[int, int] | None = None
+    """What the job asks for. A file that leaves its size open is read at this one."""
 
 
 @dataclass

@@ -104,6 +104,8 @@ class ExportOptions(Options):
     """The file takes 8-bit RGB images of any size, and prepares them itself."""
     layout: Literal["plain", "hub"] = "plain"
     """hub adds a model card and the float weights."""
+    interface: Literal["otx_opt", "original"] = "otx_opt"
+    """original has the names, layouts, batch and metadata of the ONNX or IR file that the model came as."""
 
     @model_validator(mode="after")
     def _check_precision(self) -> Self:
@@ -115,6 +117,9 @@ class ExportOptions(Options):
             self.format not in ("openvino", "onnx") or self.batch != 1 or self.dynamic_size
         ):
             raise ValueError("embed_preprocessing is for openvino and onnx, with a batch of 1 and no dynamic_size")
+        is_plain = not (self.embed_preprocessing or self.image_size or self.dynamic_size or self.layout == "hub")
+        if self.interface == "original" and not (is_plain and self.format in ("openvino", "onnx")):
+            raise ValueError("the original interface is for openvino and onnx, and takes only a precision and a batch")
         return self
 
 
@@ -133,6 +138,8 @@ class JobParameters(Options):
     """The runtime that candidates are scored and timed in."""
     exports: list[ExportOptions] = Field(default_factory=list, max_length=8)
     """Further files to make of the result. Each is scored in its own runtime and held to the budget."""
+    original_interface: bool = True
+    """Also export the result of an ONNX or IR file so that it is called as that file is."""
     latency_target_ms: float | None = Field(None, gt=0)
     """Return the most accurate model that is this fast. The budget then holds only if it is set too."""
     cascade: bool = True

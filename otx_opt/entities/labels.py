@@ -50,9 +50,12 @@ class LabelSchemaEntity:
         return [label.name for label in self.labels]
 
     def color(self, index: int) -> tuple[int, ...]:
-        # Steps of the golden ratio keep neighbouring classes far apart in hue.
-        spread = colorsys.hsv_to_rgb(index * 0.618 % 1, 0.65, 0.9)
-        return self.labels[index].color or tuple(round(255 * value) for value in spread)
+        return self.labels[index].color or self.hue(index)
+
+    @staticmethod
+    def hue(index: int) -> tuple[int, ...]:
+        """Steps of the golden ratio keep neighbours far apart."""
+        return tuple(round(255 * value) for value in colorsys.hsv_to_rgb(index * 0.618 % 1, 0.65, 0.9))
 
     def to_json(self) -> str:
         created = datetime.now(UTC).replace(tzinfo=None).isoformat(timespec="microseconds")

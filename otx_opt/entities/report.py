@@ -70,6 +70,8 @@ class Details(BaseModel):
     float_layers: list[str] = Field(default=[], exclude_if=lambda value: not value)
     search: SearchStep | None = Field(None, exclude_if=lambda value: value is None)
     borrowed: Borrowed | None = Field(None, exclude_if=lambda value: value is None)
+    trims: list[tuple[int, int]] = Field(default=[], exclude_if=lambda value: not value)
+    """The rows and columns of padding that each of its branches leaves out."""
     stages: list[CascadeStage] = Field(default=[], exclude_if=lambda value: not value)
 
 
@@ -188,6 +190,7 @@ class ExportRecord(BaseModel):
 
     name: str
     runtime: str
+    interface: Literal["otx_opt", "original"] = "otx_opt"
     plain_candidate: str | None = None
     """What it holds in place of a cascade, if it cannot branch."""
     within_budget: bool
@@ -206,6 +209,10 @@ class DataSummary(BaseModel):
     """The validation images, with near-duplicates counted once."""
     validation_set_aside: bool
     classes_without_images: int
+    has_labels: bool = True
+    """If not, the original's answers stood in for them."""
+    unlabelled_evidence: int = 0
+    """Further images on which distances were measured."""
 
 
 class StandingsSoFar(BaseModel):

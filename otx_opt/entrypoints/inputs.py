@@ -3,14 +3,16 @@
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from otx_opt.entities.dataset import DatasetEntity
+from otx_opt.data.unlabelled import read_unlabelled
+from otx_opt.entities.dataset import DatasetEntity, Subset
 from otx_opt.entities.environment import ModelTemplate, TaskEnvironment
 from otx_opt.entities.hyperparameters import Hyperparameters
 from otx_opt.entities.model import MANIFEST, ModelEntity
+from otx_opt.entrypoints.model_files import model_file, task_of_file
 from otx_opt.errors import InputError, first_line, refuse_sparsezoo
 from otx_opt.pipeline.base_task import BaseTask
 from otx_opt.plugins import TASKS
@@ -36,6 +38,7 @@ def make_task(
     teacher: Location | ModelEntity | None = None,
 ) -> BaseTask:
     refuse_sparsezoo(model)
+    model = model_file(model)
     weights = local_file(weights) if isinstance(weights, str | Path) else weights
     if parent := as_entity(model):
         template = ModelTemplate(None, weights if isinstance(weights, Path) else None)
@@ -45,7 +48,13 @@ def make_task(
         template = ModelTemplate(model, weights if isinstance(weights, Path) else None)
     environment = TaskEnvironment(template, parent, Hyperparameters.parse(options))
     environment.teacher = open_entity(teacher) if teacher else None
-    return TASKS.load(task or (parent.task if parent else "classification"))(environment, work)
+    return TASKS.load(task or task_for(parent or model))(environment, work)
+
+
+def task_for(model: Any) -> str:
+    """Where the caller names none."""
+    parent = as_entity(model := model_file(model))
+    return parent.task if parent else task_of_file(model) or "classification"
 
 
 def local_file(source: Location) -> Path:
@@ -67,7 +76,7 @@ def as_entity(source: object) -> ModelEntity | None:
         path = Path(source)
         if path.name == "weights.pth" and (path.parent / MANIFEST).exists():
             return ModelEntity.load(path.parent)
-        return open_entity(path) if path.is_dir() else None
+        return open_entity(path) if path.is_dir() and model_file(path) is path else None
     return source if isinstance(source, ModelEntity) else None
 
 
@@ -81,7 +90,25 @@ def is_named_dataset(data: object) -> bool:
     return isinstance(data, str | Path) and str(data).lower().startswith(_NAMED_DATASET)
 
 
-def open_dataset(task: type[BaseTask], data: Any, labels: Location | None) -> DatasetEntity:
+def open_dataset(
+    task: type[BaseTask], data: Any, labels: Location | None, unlabelled: Location | None = None
+) -> DatasetEntity:
+    if unlabelled is None:
+        return _open_labelled(task, data, labels)
+    if not task.takes_unlabelled():
+        raise InputError(f"The task '{task.name}' cannot use images without labels.")
+    if data is None:
+        return replace(
+            read_unlabelled(Path(unlabelled), Path(labels) if labels else None), unlabelled_folder=Path(unlabelled)
+        )
+    dataset, further = _open_labelled(task, data, labels), read_unlabelled(Path(unlabelled))
+    items = dataset.items + [replace(item, subset=Subset.UNLABELED) for item in further]
+    return replace(dataset, items=items, unlabelled_folder=Path(unlabelled))
+
+
+def _open_labelled(task: type[BaseTask], data: Any, labels: Location | None) -> DatasetEntity:
+    if data is None:
+        raise InputError("The job needs data, or unlabelled images.")
     if isinstance(data, DatasetEntity):
         return data
     name = data.name if isinstance(data, Download) else data

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -30,8 +31,10 @@ _NO_RECIPE = {"name": "export", "stages": {"none": {"when": "never", "modifiers"
 
 def optimize(
     model: Location | ModelEntity | nn.Module,
-    data: Any,
+    data: Any = None,
     *,
+    unlabelled: Location | None = None,
+    validation_fn: Callable[..., Any] | None = None,
     max_drop: float | None = None,
     weights: Location | ModelEntity | None = None,
     out: Location | None = None,
@@ -52,13 +55,18 @@ def optimize(
     `data` is a folder, a `DatasetEntity`, a torch dataset, or a mapping such as `{"train": ..., "val": ...}`
     of torch datasets. `options` holds further hyperparameters, nested or by dotted key. With `out`, the
     entity is saved there too, and a stopped job goes on where it was when it is called again.
+
+    `unlabelled` is a folder of further images, or the only ones. `validation_fn(model, pairs)` gives a score of
+    your own, as for NNCF's accuracy control.
     """
     options = job_options(options, max_drop=max_drop, preset=preset, time_limit=time_limit, runtime=runtime)
+    parameters = parameters or OptimizationParameters(resume=True)
+    parameters = replace(parameters, validation_fn=validation_fn or parameters.validation_fn)
     kind = OptimizationType.POT if post_training_only else OptimizationType.NNCF
     with _saving(out) as (work, entity):
         runner = make_task(model, weights, task, with_recipe(options, recipe, recipe_args, preset), work, teacher)
-        entity.train_dataset = open_dataset(type(runner), data, labels)
-        runner.optimize(kind, entity.train_dataset, entity, parameters or OptimizationParameters(resume=True))
+        entity.train_dataset = open_dataset(type(runner), data, labels, unlabelled)
+        runner.optimize(kind, entity.train_dataset, entity, parameters)
     return entity
 
 
@@ -140,25 +148,28 @@ def export(
 ) -> ExportRecord:
     """Writes a deployment folder, if the export keeps the budget in its own runtime.
 
-    `export_options` are `format`, `precision`, `batch`, `image_size`, `dynamic_size`, `embed_preprocessing` and
-    `layout`. An entity brings its job's data, metric and budgets as defaults. A recipe is applied at once,
-    without training.
+    `export_options` are `format`, `precision`, `batch`, `image_size`, `dynamic_size`, `embed_preprocessing`,
+    `layout` and `interface`. An entity brings its job's data, metric and budgets as defaults. A recipe is applied at
+    once, without training.
     """
     check_new_folder(Path(out))
     inherited: dict[str, Any] = {}
+    unlabelled = None
     if parent := as_entity(model) or as_entity(weights):
         stored, before = parse_yaml(parent.get_data("config.yaml").decode(), "config.yaml"), parent.configuration
         if data is None and stored["data"]:
             data, labels = Path(stored["data"]), labels or stored["labels"]
+        elif data is None:
+            unlabelled, labels = stored.get("unlabelled"), labels or stored["labels"]
         kept = {"nncf_optimization": True, "task_options": True, "job": {"metric", "budgets", "seed"}}
         inherited = before.configurable_parameters.model_dump(include=kept)  # type: ignore[arg-type]
-    if data is None:
+    if data is None and not unlabelled:
         raise InputError("An export is scored on validation images, so it needs the data.")
-    chosen = {"job.exports": [ExportOptions.parse(export_options).model_dump()]}
+    chosen = {"job.exports": [ExportOptions.parse(export_options).model_dump(exclude_unset=True)]}
     options = job_options(merged(merged(inherited, options or {}), chosen), max_drop=max_drop)
     options = with_recipe(options, recipe or Recipe.parse(_NO_RECIPE), recipe_args)
     runner = make_task(model, weights, task, options)
-    return runner.export(open_dataset(type(runner), data, labels), Path(out).resolve(), parameters)
+    return runner.export(open_dataset(type(runner), data, labels, unlabelled), Path(out).resolve(), parameters)
 
 
 def pick(

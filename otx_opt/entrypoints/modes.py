@@ -19,7 +19,7 @@ from otx_opt.entities.model import ModelEntity
 from otx_opt.entities.params import LOADER_KEYS, Params, with_paths_from
 from otx_opt.entities.run_config import RunConfig
 from otx_opt.entities.schema import merged
-from otx_opt.entrypoints.inputs import Location, as_entity, local_file, make_task
+from otx_opt.entrypoints.inputs import Location, as_entity, local_file, make_task, task_for
 from otx_opt.entrypoints.making import train
 from otx_opt.entrypoints.mode_data import ParamsFunction, data_source, dataset_for
 from otx_opt.errors import InputError, some_of
@@ -81,7 +81,7 @@ def run(
     if (model := _seeded(model_fn, given, config) if model_fn else parsed.model.name) is None:
         raise InputError("model.name is required: a spec such as timm:resnet18.a1_in1k.")
 
-    task = TASKS.load(parsed.model.task or getattr(as_entity(model), "task", "classification"))
+    task = TASKS.load(parsed.model.task or task_for(model))
     training = data_source(train_data_fn, given, parsed.train_input) if config.trains else None
     evaluation = data_source(eval_data_fn, given, parsed.eval_input)
     options = merged(merged(merged({}, parsed.hyperparameters), parsed.as_hyperparameters()), options or {})

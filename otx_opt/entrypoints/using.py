@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 from otx_opt.entities.dataset import DatasetEntity, Subset, subset_named
 from otx_opt.entities.environment import TaskEnvironment
 from otx_opt.entities.hyperparameters import Hyperparameters
-from otx_opt.entities.model import ModelEntity
+from otx_opt.entities.model import BASELINE_FOLDER, ModelEntity
 from otx_opt.entities.schema import merged
 from otx_opt.entrypoints.inputs import Location, make_task, open_dataset, open_entity
-from otx_opt.errors import InputError
+from otx_opt.entrypoints.model_files import model_file
+from otx_opt.errors import NOTHING_TO_SCORE, InputError
 from otx_opt.pipeline.base_task import BaseTask
 from otx_opt.plugins import TASKS
 from otx_opt.quiet import quiet_libraries
@@ -42,6 +44,7 @@ def evaluate(
     from otx_opt.data.duplicates import signature
     from otx_opt.data.splits import fingerprint
 
+    model = model_file(model)
     given = Hyperparameters.parse(merged(merged({}, options or {}), {"job.metric": metric} if metric else {}))
     is_plain = weights is None and not given.preprocessing.model_dump(exclude_none=True)
     entity = open_entity(model) if is_plain and _names_a_folder(model) else None
@@ -49,7 +52,11 @@ def evaluate(
         own = entity.configuration.configurable_parameters if entity else given
         dataset = open_dataset(found[0], data, labels)
         subset, task_options = _choose_subset(dataset, split), own.task_options | given.task_options
-        name, score = _score_file(*found, dataset, subset, given.job.metric or own.job.metric, task_options)
+        if is_answered := not (found[0].uses_labels and dataset.has_labels):
+            dataset = _answered(entity, found[0], dataset.get_subset(subset))
+        name, score = _score_file(
+            *found, dataset, subset, given.job.metric or own.job.metric, task_options, is_answered=is_answered
+        )
     else:
         from otx_opt.pipeline.evaluation import score_as_it_stands
 
@@ -126,6 +133,20 @@ def _exported(model: object) -> tuple[type[BaseTask], DeployedModel] | None:
     ) if suffix == ".onnx" else DeployedModel(graph, task)
 
 
+def _answered(entity: ModelEntity | None, task: type[BaseTask], dataset: DatasetEntity) -> DatasetEntity:
+    """With the answers of the entity's original in place of labels."""
+    from otx_opt.data.images import size_of
+    from otx_opt.runtimes.deployed import DeployedModel
+
+    if not entity or not entity.is_optimized() or not task.takes_unlabelled():
+        raise InputError(NOTHING_TO_SCORE)
+    original, items = DeployedModel.of(entity, task, BASELINE_FOLDER), []
+    for item in dataset:
+        outputs = original.outputs(picture := original.open(item.media))
+        items.append(replace(item, target=task.own_target(outputs, original.description, size_of(picture))))
+    return replace(dataset, items=items, label_schema=original.description.label_schema, in_model_order=True)
+
+
 def _score_file(
     task: type[BaseTask],
     deployed: DeployedModel,
@@ -133,10 +154,14 @@ def _score_file(
     subset: Subset,
     metric: str | None,
     task_options: Mapping[str, Any],
+    *,
+    is_answered: bool,
 ) -> tuple[str, float]:
     known = deployed.description.label_schema
-    scorer, dataset = task.metric_named(metric, known), task.configure(dataset, task.options.parse(task_options))
-    matched = task.match_labels(dataset, known, len(known.labels))
+    scorer, matched = task.metric_named(metric, known), dataset
+    if not is_answered:
+        dataset = task.configure(dataset, task.options.parse(task_options))
+        matched = task.match_labels(dataset, known, len(known.labels))
     if not dataset.in_model_order and matched.label_schema.names != known.names:
         raise InputError("None of the data's classes is one of the model's. Give their order with --labels.")
     if matched.label_schema.multi_label != known.multi_label:

@@ -5,6 +5,7 @@ import itertools
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Self
@@ -17,6 +18,7 @@ import torch
 from otx_opt.entities.hyperparameters import ExportOptions
 from otx_opt.entities.report import InferencePrecision
 from otx_opt.errors import InputError, first_line
+from otx_opt.exports.original_interface import OriginalInterface
 from otx_opt.exports.photo_input import PHOTO_SHAPE, ir_taking_photos, onnx_taking_photos
 from otx_opt.exports.source import CascadeSource, Source
 from otx_opt.job.job import Job
@@ -26,7 +28,7 @@ from otx_opt.modifiers.quantization.post_training import calibration_images, flo
 from otx_opt.network.conversion import convert
 from otx_opt.network.finishing import FinishedModule, to_onnx, to_openvino, to_program
 from otx_opt.runtimes.base import Run
-from otx_opt.runtimes.ir import IR_FILES, Description, save_model
+from otx_opt.runtimes.ir import IR_FILES, Description, save_model, unfinished
 from otx_opt.runtimes.onnxruntime import ONNX_FILE, ONNX_RUNTIME
 from otx_opt.runtimes.openvino import OPENVINO
 from otx_opt.task.cascading import Cascading
@@ -61,6 +63,14 @@ class Format:
             replace(self, source=each, options=self.options if each.is_quantized else in_float)
             for each in cascade.parts()
         ]
+
+    @cached_property
+    def original(self) -> OriginalInterface | None:
+        """If the export is to be called as the model's own file is."""
+        network = self.source.network
+        if self.options.interface != "original" or not (interface := network.interface):
+            return None
+        return OriginalInterface(self.job.problem, network, interface, self.shape[0])
 
     @property
     def _cascading(self) -> Cascading:
@@ -138,10 +148,15 @@ class OpenVino(Format):
             graph.reshape(self.shape)
         if self.options.embed_preprocessing:
             graph = ir_taking_photos(graph, self.source.network.preprocessing)
+        if self.original:
+            graph = self.original.around_ir(unfinished(graph))
 
         def save(folder: Path, description: Description) -> None:
-            description.write(graph, self.job.problem.model_info(description))
+            if not self.original:
+                description.write(graph, self.job.problem.model_info(description))
             save_model(graph, folder, fp16=self.options.precision == "fp16")
+            if self.original:
+                self.original.write_metadata(folder)
 
         return save
 
@@ -161,7 +176,8 @@ class Onnx(Format):
 
     def _models(self) -> Iterator[onnx.ModelProto]:
         job, network, settings = self.job, self.source.network, self.source.settings
-        model = to_onnx(job.problem, network, self.batch, self.dynamic_axes)
+        problem = None if self.options.interface == "original" else job.problem
+        model = to_onnx(problem, network, self.batch, self.dynamic_axes)
         if self.options.precision != "int8":
             yield model
             return
@@ -175,6 +191,9 @@ class Onnx(Format):
         return ONNX_RUNTIME.runs_of(ONNX_RUNTIME.read(folder))
 
     def _saving(self, model: onnx.ModelProto) -> Save:
+        if self.original:
+            model = self.original.around_onnx(model)
+            return lambda folder, _: onnx.save(model, folder / self.file)
         if self.options.embed_preprocessing:
             model = onnx_taking_photos(model, self.source.network.preprocessing)
 

@@ -20,6 +20,7 @@ from otx_opt.exports.formats import FORMATS, Format
 from otx_opt.exports.source import Source
 from otx_opt.gate.evaluator import Evaluator, targets_of
 from otx_opt.job.job import Job
+from otx_opt.job.own_score import task_rows
 from otx_opt.network.finishing import FinishedModule
 from otx_opt.runtimes.base import Run
 from otx_opt.runtimes.ir import Description
@@ -34,18 +35,36 @@ def check_export_options(job: Job, options: ExportOptions) -> None:
     has_other_shape = options.batch != 1 or options.dynamic_size
     if options.format not in problem.export_formats:
         raise InputError(f"The task '{problem.name}' exports only to {', '.join(problem.export_formats)}.")
-    if has_other_shape and not problem.takes_any_shape:
-        raise InputError(f"A {problem.name} model is exported for one image of one size: its last steps need that.")
+    if not problem.takes_any_shape and (options.dynamic_size or (has_other_shape and not problem.takes_batches)):
+        what = "images" if problem.takes_batches else "one image"
+        raise InputError(f"A {problem.name} model is exported for {what} of one size: its last steps need that.")
     if not job.network.is_editable and (has_other_shape or options.image_size or options.format != "openvino"):
-        raise InputError("A model that came as an ONNX or IR file exports only to OpenVINO, in the shape that it has.")
+        raise InputError("A file that has no PyTorch form exports only to OpenVINO, for one image of its own size.")
+    if options.interface == "original" and not job.network.interface:
+        raise InputError("Only a model that came as another tool's ONNX or IR file has an original interface.")
     if options.embed_preprocessing:
         job.network.preprocessing.require_known()
     if options.format == "onnx":
         require_extra("onnx", "onnxscript", "onnxruntime")
 
 
+def wanted_exports(job: Job) -> list[ExportOptions]:
+    """Those that the user asks for and, for a model that came as a file, those that take its place."""
+    asked, interface = job.options.job.exports, job.network.interface
+    if not interface or not job.options.job.original_interface:
+        return asked
+    is_onnx = interface.format == "onnx" and job.network.is_editable and "onnx" in job.problem.export_formats
+    formats = ["onnx"] * is_onnx + ["openvino"] * (not is_onnx or bool(interface.folder and job.runtime.runs_ir))
+    taken = {each.format for each in asked if each.interface == "original"}
+    return asked + [
+        ExportOptions.parse({"format": each, "interface": "original"}) for each in formats if each not in taken
+    ]
+
+
 def make_export(job: Job, source: Source, options: ExportOptions, folder: Path) -> ExportRecord:
     """Fills `folder` only if the budget holds. Where a cascade cannot be exported, its best plain candidate is."""
+    if options.interface == "original" and "batch" not in options.model_fields_set:
+        options = options.model_copy(update={"batch": _original_batch(job, options)})
     if not (cascade := source.cascade):
         return _make(job, source, options, folder)
     own_size = options.image_size in (None, source.network.preprocessing.input_size) and not options.dynamic_size
@@ -63,11 +82,21 @@ def make_export(job: Job, source: Source, options: ExportOptions, folder: Path) 
     return _make(job, replace(source, cascade=None), options, folder, cascade.plain_name)
 
 
+def _original_batch(job: Job, options: ExportOptions) -> int | str:
+    """Ultralytics gives a file of one size one image at a time."""
+    interface, problem = job.network.interface, job.problem
+    if not interface or not job.network.is_editable or not (problem.takes_any_shape or problem.takes_batches):
+        return 1
+    return 1 if interface.folder and options.format == "openvino" and interface.batch == "dynamic" else interface.batch
+
+
 def _make(job: Job, source: Source, options: ExportOptions, folder: Path, plain: str | None = None) -> ExportRecord:
     own = "int8" if source.is_quantized and "int8" in EXPORT_PRECISIONS[options.format] else "fp32"
     options = options.model_copy(update={"precision": options.precision or own})
     source = source.at_size(options.image_size, varies=options.dynamic_size)
     kind, name = FORMATS[options.format](job, source, options), f"{options.format}-{options.precision}"
+    if (interface := source.network.interface) and kind.original:
+        name = interface.folder if interface.folder and options.format == "openvino" else f"{name}-original"
     precision = source.inference_precision if options.format == "openvino" else "f32"
     steps = source.network.preprocessing
     description = Description(
@@ -80,7 +109,7 @@ def _make(job: Job, source: Source, options: ExportOptions, folder: Path, plain:
     for save in kind.versions():
         folder.mkdir(parents=True)
         save(folder, description)
-        runs = kind.load(folder)
+        runs = {each: kind.original.reading(run) if kind.original else run for each, run in kind.load(folder).items()}
         _check_other_shapes(kind, runs["f32"])
         runs = {each: _one_at_a_time(run, kind.batch) for each, run in runs.items()}
         deployed = Evaluator.of(job).as_deployed(
@@ -93,6 +122,7 @@ def _make(job: Job, source: Source, options: ExportOptions, folder: Path, plain:
         record = ExportRecord(
             name=name,
             runtime=kind.runtime,
+            interface=options.interface,
             plain_candidate=plain,
             within_budget=holds,
             score=score,
@@ -101,7 +131,7 @@ def _make(job: Job, source: Source, options: ExportOptions, folder: Path, plain:
             size_bytes=sum(path.stat().st_size for path in folder.iterdir()),
         )
         if record.within_budget:
-            if settings := job.problem.tune(outputs, targets_of(items)):
+            if settings := job.problem.tune(task_rows(outputs), targets_of(items)):
                 save(folder, description := replace(description, settings=settings))
             _write_companions(kind, description, record, folder)
             return record
@@ -123,6 +153,8 @@ def _check_other_shapes(kind: Format, run: Run) -> None:
     if not kind.dynamic_axes:
         return
     images = network.example_input(3 if options.batch == "dynamic" else kind.batch)
+    if kind.original:  # it may take whole numbers only
+        images = images.abs().round()
     try:
         with torch.no_grad():
             expected = FinishedModule(kind.job.problem, network)(images)
@@ -131,6 +163,10 @@ def _check_other_shapes(kind: Format, run: Run) -> None:
         raise InputError(f"This model takes no dynamic shape: {first_line(error)}") from error
     # Random images are far outside the ranges that INT8 was calibrated for.
     tolerance = np.inf if options.precision == "int8" else _FLOAT_TOLERANCE * np.abs(expected).max()
+    if found.shape == expected.shape and not kind.job.problem.takes_any_shape:
+        # Of boxes that score alike, another runtime may choose others. Their scores must agree.
+        found, expected = found[..., -1], expected[..., -1]
+        tolerance = np.inf if options.precision == "int8" else _FLOAT_TOLERANCE
     if found.shape != expected.shape or not np.abs(found - expected).max() <= tolerance:
         raise InputError(
             f"This model takes no dynamic shape: its export is wrong for an input of {list(images.shape)}."
@@ -145,16 +181,21 @@ def _write_companions(kind: Format, description: Description, record: ExportReco
         "precision": kind.options.precision,
         "input_shape": kind.input_shape,
         "is_cascade": kind.source.cascade is not None,
-        "outputs": job.problem.output_names,
-        "metric": job.metric.name,
+        "outputs": job.problem.output_names_of(kind.source.network),
+        "metric": job.metric_title,
         "baseline_score": job.gate.baseline.validation.score,
         "budget": job.gate.standings.goal.budget,
         "validation_images": len(job.data.splits.validation),
         **record.model_dump(include={"runtime", "plain_candidate", "score", "drop", "drop_interval"}),
     }
+    if (interface := kind.source.network.interface) and kind.original:
+        content |= {"interface": "original", "outputs": [each.name for each in interface.outputs]}
+        if interface.channels_last:
+            content["input_shape"] = [kind.input_shape[axis] for axis in (0, 2, 3, 1)]
     (folder / "export.json").write_text(json.dumps(content, indent=2, ensure_ascii=False), encoding="utf-8")
     (folder / "labels.txt").write_text("".join(f"{name}\n" for name in job.data.label_schema.names), encoding="utf-8")
-    (folder / "predict.py").write_text(_script(kind, description, folder), encoding="utf-8")
+    if not kind.original:  # the user's own code runs that
+        (folder / "predict.py").write_text(_script(kind, description, folder), encoding="utf-8")
     if kind.options.layout == "hub":
         (folder / "README.md").write_text(_model_card(content, kind), encoding="utf-8")
         if (network := kind.source.network).is_editable and not kind.source.cascade:

@@ -16,7 +16,7 @@ from otx_opt.network.finishing import to_openvino
 from otx_opt.network.network import Network
 from otx_opt.network.quantizers import QUANTIZERS, without_quantizers
 from otx_opt.network.simulation import apply_simulation
-from otx_opt.network.storage import restored
+from otx_opt.network.storage import has_module, restored
 from otx_opt.network.stored_weights import StoredWeights
 from otx_opt.recipe.recipe import Recipe
 from otx_opt.runtimes.choice import runtime_of
@@ -116,9 +116,9 @@ class Source:
 
 
 def _stored_network(job: Job, state: dict[str, Any], own_model: Any) -> Network:
-    """A model that came as an ONNX or IR file has no state, and is the job's own."""
+    """A file without a PyTorch form has no weights of its own, and is the job's network."""
     description = Description(job.problem.name, job.data.label_schema, job.network.preprocessing)
-    return restored(state, description, [], job.problem, own_model) if state else job.network
+    return restored(state, description, [], job.problem, own_model) if has_module(state) else job.network
 
 
 def _settings(job: Job, lineage: Sequence[Candidate]) -> QuantizationSettings:

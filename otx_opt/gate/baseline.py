@@ -10,12 +10,14 @@ from otx_opt.entities.dataset import DatasetItemEntity
 from otx_opt.entities.model import BASELINE_FOLDER, ModelEntity
 from otx_opt.entities.preprocessing import Preprocessing
 from otx_opt.entities.report import Figures, InferencePrecision
+from otx_opt.errors import InputError
 from otx_opt.files import atomic_path
 from otx_opt.gate.evaluator import Evaluator, targets_of
 from otx_opt.gate.model_store import ModelStore
 from otx_opt.gate.scoring import Reference, Scoring
 from otx_opt.gate.stopwatch import Timed, time_together
 from otx_opt.job.job import Job
+from otx_opt.job.own_score import task_rows
 from otx_opt.job.workspace import BASELINE
 from otx_opt.network.finishing import finished_for, to_openvino
 from otx_opt.runtimes.ir import Description, entity_model
@@ -59,8 +61,9 @@ def measure_baseline(job: Job, parent: ModelEntity | None = None, *, check: bool
     if not folder.exists():
         _save_and_score(job, parent)
     job.control.baseline_seconds = job.workspace.read("baseline-seconds") or 0
-    outputs, preprocessing = np.load(folder / "outputs.npy"), store.description(BASELINE).preprocessing
-    if check:
+    outputs, unlabelled = np.split(np.load(folder / "outputs.npy"), [len(splits.validation)])
+    preprocessing = store.description(BASELINE).preprocessing
+    if check and job.data.has_labels and not job.terms.validation_fn:
         _check(job, outputs)
 
     def latencies() -> dict[InferencePrecision, float]:
@@ -68,8 +71,13 @@ def measure_baseline(job: Job, parent: ModelEntity | None = None, *, check: bool
         timings = time_together(job, [Timed(way, preprocessing) for way in ways], _TIMING_SECONDS)
         return {way.precision: timing.latency_ms for way, timing in zip(ways, timings, strict=True)}
 
-    scoring = Scoring(job.problem, job.data.label_schema, job.options.job)
-    validation = Reference(scoring, outputs, targets_of(splits.validation), splits.independent)
+    scoring = Scoring(job.problem, job.data.label_schema, job.options.job, job.metric)
+    validation = Reference(scoring, outputs, targets_of(splits.validation), splits.independent, unlabelled)
+    if job.problem.uses_labels and not job.data.has_labels and not job.terms.validation_fn and not validation.score:
+        raise InputError(
+            "The original model finds nothing that it is sure of in the validation images, so there is nothing to "
+            "agree with. Check its preprocessing, or give images of what it was trained on."
+        )
     return Baseline(preprocessing, validation, store.size_in(folder), job.workspace.remember("latencies", latencies))
 
 
@@ -84,16 +92,17 @@ def _save_and_score(job: Job, parent: ModelEntity | None) -> None:
     if parent:
         ir, model = entity_model(parent, BASELINE_FOLDER), job.runtime.stored_in(parent, BASELINE_FOLDER)
     else:
-        ir, model = to_openvino(job.problem, job.network), finished_for(job.runtime, job.problem, job.network)
+        graph = job.network.original_graph()
+        ir = to_openvino(job.problem, job.network, graph)
+        model = ir if job.runtime.runs_ir else finished_for(job.runtime, job.problem, job.network)
     own = job.network.preprocessing  # the bit depth belongs to the data, and not to a model
     preprocessing = Description.read(ir).preprocessing.changed(bit_depth=own.bit_depth) if parent else own
     description = Description(job.problem.name, job.data.label_schema, preprocessing)
     with atomic_path(job.workspace.candidate_folder(BASELINE)) as staging:
         store.save(model, description, staging, ir)
-        outputs = Evaluator.of(job).outputs(
-            job.runtime.load(job.runtime.read(staging)).outputs, description, items, "Scoring the original"
-        )
-        if settings := job.problem.tune(outputs, targets_of(items)):
+        run, evidence = job.runtime.load(job.runtime.read(staging)).outputs, job.data.splits.evidence
+        outputs = Evaluator.of(job).outputs(run, description, items + evidence, "Scoring the original")
+        if settings := job.problem.tune(task_rows(outputs[: len(items)]), targets_of(items)):
             store.save(model, replace(description, settings=settings), staging, ir)
         np.save(staging / "outputs.npy", outputs)
     job.workspace.write("baseline-seconds", time.monotonic() - started)
@@ -112,7 +121,7 @@ def _check(job: Job, outputs: np.ndarray) -> None:
         for index, (count, score) in scored.items()
         if count < _FEWEST_TO_TELL_A_SWAP and score < _DOUBTFUL_SCORE
     }
-    for item in splits.train:
+    for item in (item for item in splits.train if item.target is not None):
         for index in further.keys() & job.problem.classes_in(item.target):
             further[index].append(item)
     enough = [own for index, own in further.items() if len(own) + scored[index][0] >= _FEWEST_TO_TELL_A_SWAP]

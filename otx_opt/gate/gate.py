@@ -28,6 +28,7 @@ from otx_opt.gate.model_store import INSPECTION_FILE, OUTPUTS_FILE, PATHS_FILE, 
 from otx_opt.gate.standings import Standings
 from otx_opt.gate.stopwatch import Timed, time_together
 from otx_opt.job.job import Job
+from otx_opt.job.own_score import task_rows
 from otx_opt.job.workspace import BASELINE
 from otx_opt.network.finishing import finished_for
 from otx_opt.network.network import Network
@@ -68,7 +69,7 @@ class Proposal:
     technique: str
     """What was done to the parent, in words."""
     paths: np.ndarray | None = None
-    """For a cascade, whose graph is whole in either format: the stage that answers each validation image."""
+    """If it branches: the way that each validation image takes. A cascade's graph is whole in either format."""
 
 
 class Gate:
@@ -114,7 +115,7 @@ class Gate:
         control, metric = self._job.control, self._job.metric
         control.timing_reserve = sum(each.timing_seconds for each in self.standings.structures())
         so_far = StandingsSoFar(
-            metric=metric.name,
+            metric=self._job.metric_title,
             higher_is_better=metric.higher_is_better,
             budget=self.standings.goal.budget,
             baseline=self.baseline.figures,
@@ -131,25 +132,32 @@ class Gate:
         saved, items, step = runtime.read(folder), job.data.splits.validation, f"Scoring {origin.name}"
         sessions = {each: runtime.load(saved, each) for each in runtime.precisions()}
         runs = {each: session.outputs for each, session in sessions.items()}
-        deployed = Evaluator.of(job).as_deployed(runs, description, items, step, branches=bool(stages))
+        branches, evidence = proposal.paths is not None, job.data.splits.evidence
+        with_evidence = Evaluator.of(job).as_deployed(runs, description, items + evidence, step, branches=branches)
+        deployed = {each: outputs[: len(items)] for each, outputs in with_evidence.items()}
 
         job.control.step(f"Timing {origin.name}")
         started = time.monotonic()
         precision, speed = self._fastest_way(origin, saved, list(deployed), proposal)
         timing_seconds = time.monotonic() - started
         outputs = deployed.get(precision, deployed["f32"])
-        figures, deviation = reference.figures(deployed, precision)
-        layers, settings = sessions[precision].layers(), job.problem.tune(outputs, reference.targets)
+        figures, deviation = reference.figures(with_evidence, precision)
+        layers, settings = sessions[precision].layers(), job.problem.tune(task_rows(outputs), reference.targets)
         del saved, sessions, runs  # they map the file that is written next
         self.store.save(model, replace(description, settings=settings, inference_precision=precision), folder)
         if proposal.paths is None:
             makeup = _makeup_of(network, is_quantized=runtime.is_quantized(model, layers))
             if job.problem.cascading(job.data.label_schema):
                 np.savez(folder / OUTPUTS_FILE, allow_pickle=False, **deployed)
+        elif not stages:  # it skips padding, and each branch is like its parent
+            layers = self.store.inspection(str(origin.parent)).layers
+            makeup = _makeup_of(network, is_quantized=runtime.is_quantized(model, layers))
+            makeup["methods"] = list(dict.fromkeys([*makeup["methods"], "INPUT_RESOLUTION"]))
         else:
             makeup = _makeup_of_cascade(stages, proposal.paths)
             figures["added_drop_interval"] = reference.added_drop(self.store.outputs(stages[-1].name), deployed)
             layers = [layer for each in stages for layer in self.store.inspection(each.name).layers]
+        if proposal.paths is not None:
             np.save(folder / PATHS_FILE, proposal.paths)
         inspection = Inspection(classes=reference.classes(outputs), layers=layers, changed=self._changed(deviation))
         (folder / INSPECTION_FILE).write_bytes(inspection.model_dump_json().encode())
@@ -193,7 +201,7 @@ class Gate:
             name = f"{media.parent.name}/{media.name}" if isinstance(media, Path) else f"image {index}"
             return ChangedImage(index=index, name=name, distance=deviation.by_image[place])
 
-        return list(map(changed, np.argsort(-deviation.by_image)[:CHANGED_IMAGES].tolist()))
+        return list(map(changed, np.argsort(-deviation.by_image[: len(splits.independent)])[:CHANGED_IMAGES].tolist()))
 
 
 def _makeup_of(network: Network, *, is_quantized: bool) -> dict[str, Any]:

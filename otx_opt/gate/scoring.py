@@ -12,7 +12,8 @@ from otx_opt.entities.labels import LabelSchemaEntity
 from otx_opt.entities.report import ClassScore, InferencePrecision, Interval
 from otx_opt.errors import InputError, unknown_name
 from otx_opt.gate.estimate import Z_95
-from otx_opt.task.metric import Deviation
+from otx_opt.job.own_score import task_rows
+from otx_opt.task.metric import Deviation, Metric
 from otx_opt.task.problem import Problem
 
 WORST_CLASS = "worst_class"
@@ -22,9 +23,13 @@ class Scoring:
     """A job's metrics: the main one, and those with a budget of their own."""
 
     def __init__(
-        self, problem: Problem | type[Problem], label_schema: LabelSchemaEntity, options: JobParameters
+        self,
+        problem: Problem | type[Problem],
+        label_schema: LabelSchemaEntity,
+        options: JobParameters,
+        metric: Metric | None = None,
     ) -> None:
-        self.metric = problem.metric_named(options.metric, label_schema)
+        self.metric = metric or problem.metric_named(options.metric, label_schema)
         self.class_names, self.budgeted = label_schema.names, list(options.budgets)
         metrics = problem.metrics(label_schema)
         self.by_name = {metric.name.lower(): metric for metric in metrics}
@@ -49,6 +54,8 @@ class Reference:
     targets: Sequence[Any]
     independent: Sequence[int]
     """One image of each group of near-duplicates. Only these narrow an interval or an estimate."""
+    unlabelled: np.ndarray | None = None
+    """Its outputs on further images, which only tell how far a model lies from it."""
 
     @cached_property
     def score(self) -> float:
@@ -83,7 +90,7 @@ class Reference:
 
         def drop(name: str, outputs: np.ndarray) -> float:
             if metric := self.scoring.by_name.get(name.lower()):
-                return metric.drop(metric.score(self.outputs, self.targets), metric.score(outputs, self.targets))
+                return metric.drop(*(metric.score(task_rows(each), self.targets) for each in (self.outputs, outputs)))
             return max(
                 (self.scoring.metric.drop(each.baseline, each.optimized) for each in self.classes(outputs)), default=0
             )
@@ -94,12 +101,15 @@ class Reference:
     def figures(
         self, deployed: Mapping[InferencePrecision, np.ndarray], precision: InferencePrecision
     ) -> tuple[dict[str, Any], Deviation]:
-        """The fields of a `Candidate` that follow from its outputs, and the deviation behind them."""
+        """The fields of a `Candidate` that follow from its outputs, and the deviation behind them.
+
+        Its outputs on any `unlabelled` images come last.
+        """
+        deviation = max(map(self._deviation, deployed.values()), key=lambda each: each.distance)
+        deployed = {each: outputs[: len(self.targets)] for each, outputs in deployed.items()}
         outputs = deployed.get(precision, deployed["f32"])
         score, drop, interval = self.drop(outputs)
         other_drops = [self.drop(each).drop for each in deployed.values() if each is not outputs]
-        deviations = (self.scoring.metric.deviation(*self._independent(each)) for each in deployed.values())
-        deviation = max(deviations, key=lambda each: each.distance)
         return {
             "inference_precision": precision,
             "score": score,
@@ -112,6 +122,12 @@ class Reference:
             "distance_error": deviation.distance_error,
             "implied_drop": deviation.distance if deviation.implied_drop is None else deviation.implied_drop,
         }, deviation
+
+    def _deviation(self, outputs: np.ndarray) -> Deviation:
+        before, after, targets = self._independent(outputs)
+        if self.unlabelled is not None and len(further := outputs[len(self.targets) :]):
+            before, after = np.concatenate([before, self.unlabelled]), np.concatenate([after, further])
+        return self.scoring.metric.deviation(before, after, targets)
 
     def _independent(self, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray, list[Any]]:
         places = list(self.independent)

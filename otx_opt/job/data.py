@@ -8,6 +8,7 @@ import numpy as np
 
 from otx_opt.data.loader import ImageLoader, View
 from otx_opt.data.splits import Splits
+from otx_opt.entities.dataset import DatasetItemEntity
 from otx_opt.entities.labels import LabelSchemaEntity
 from otx_opt.entities.preprocessing import Preprocessing
 from otx_opt.job.control import Control
@@ -36,6 +37,16 @@ class JobData:
     smallest_crop: float
     """The task's lower bound for a training crop."""
     loader: ImageLoader = field(default_factory=ImageLoader)
+    has_labels: bool = True
+    """If not, the original's answers stand in for them."""
+    answer: Callable[[DatasetItemEntity], Any] | None = None
+    """Gives the original's answer as a target, in a job that has unlabelled images."""
+    given_targets: dict[DatasetItemEntity, Any] = field(default_factory=dict)
+    """What the data itself has for the validation and test images that got such an answer."""
+
+    def target_of(self, item: DatasetItemEntity) -> Any:
+        """An unlabelled training image is answered only if it is trained on."""
+        return self.answer(item) if self.answer and item.target is None else item.target
 
     def training_inputs(self, count: int, preprocessing: Preprocessing, step: str) -> Iterator[np.ndarray]:
         """The first `count` training images, unaugmented and one at a time, shown as a step of progress."""

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from otx_opt.entities.hyperparameters import Hyperparameters
 from otx_opt.entities.run_config import RunConfig
 from otx_opt.job.control import Control
 from otx_opt.job.data import JobData
+from otx_opt.job.own_score import OwnScore
 from otx_opt.job.teacher import Teacher
 from otx_opt.job.workspace import Workspace
 from otx_opt.network.network import Network
@@ -33,6 +35,7 @@ class Terms:
     confined: bool
     """The recipe may read no file outside the job's `outputs`."""
     run_config: RunConfig
+    validation_fn: Callable[..., Any] | None
     recipe_text: str
     history_text: str
     """The recipe, after all that the model had been through before."""
@@ -77,7 +80,13 @@ class Job:
 
     @cached_property
     def metric(self) -> Metric:
-        return self.problem.metric_named(self.options.job.metric, self.data.label_schema)
+        metric = self.problem.metric_named(self.options.job.metric, self.data.label_schema)
+        return OwnScore(metric) if self.terms.validation_fn else metric
+
+    @property
+    def metric_title(self) -> str:
+        is_agreement = self.problem.uses_labels and not self.data.has_labels and not self.terms.validation_fn
+        return self.metric.name + " against the original" * is_agreement
 
     @property
     def outputs(self) -> Path:

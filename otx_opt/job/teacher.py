@@ -16,7 +16,7 @@ from otx_opt.runtimes.ir import Description, unfinished
 from otx_opt.runtimes.openvino import CompiledModel
 
 if TYPE_CHECKING:
-    from otx_opt.gate.gate import Gate
+    from otx_opt.job.job import Job
 
 _CACHE_BYTES = 200 * 2**20
 # A candidate this close to the original, as a share of the budget, teaches as well and answers sooner.
@@ -32,9 +32,9 @@ class Answers(NamedTuple):
 class Teacher:
     """Runs in OpenVINO and remembers its answers, because it costs as much as training a small student."""
 
-    def __init__(self, gate: Callable[[], Gate], given: ov.Model | None, *, shares_features: bool) -> None:
-        """`given` is a finished model that teaches in the original's place. Only without one is the `gate` needed."""
-        self._gate, self._given, self.is_given = gate, given, given is not None
+    def __init__(self, job: Callable[[], Job], given: ov.Model | None, *, shares_features: bool) -> None:
+        """`given` is a finished model that teaches in the original's place. Only without one is the `job` needed."""
+        self._job, self._given, self.is_given = job, given, given is not None
         self._given_preprocessing = Description.read(given).preprocessing if given is not None else None
         self.shares_features = shares_features and given is None
         """False if the job starts from a pruned entity, whose last features no longer line up with these."""
@@ -46,11 +46,11 @@ class Teacher:
 
     @property
     def seconds_per_image(self) -> float:
-        return (self._stand_in or self._gate().baseline).latency_ms / 1000
+        return (self._stand_in or self._job().gate.baseline).latency_ms / 1000
 
     @cached_property
     def _stand_in(self) -> Candidate | None:
-        gate = self._gate()
+        gate = self._job().gate
         close = [
             each
             for each in gate.standings
@@ -66,9 +66,10 @@ class Teacher:
         """And whether it gives the features, after the raw outputs."""
         if self._given is not None:
             return CompiledModel(unfinished(self._given)), False
-        gate = self._gate()
-        original = gate.store.unfinished(BASELINE)
+        gate = self._job().gate
         stand_in = self._stand_in
+        # A stand-in's nodes are named as in the export that it was made from, and not as in the user's file.
+        original = self._job().start.export() if stand_in else gate.store.unfinished(BASELINE)
         graph = gate.store.unfinished(stand_in.name) if stand_in else original
         weighted = [node for node in original.get_ordered_ops() if node.get_type_name() in ("MatMul", "Convolution")]
         source = weighted[-1].input_value(0)
@@ -86,7 +87,7 @@ class Teacher:
         key = (view.seed, view.smallest_area, view.flip)
         if key in self._known:
             return self._known[key]
-        image = view.render(self._given_preprocessing or self._gate().baseline.preprocessing)[None]
+        image = view.render(self._given_preprocessing or self._job().gate.baseline.preprocessing)[None]
         model, gives_features = self._model
         answer = [*model.outputs(image), *[np.zeros(0, np.float32)] * (not gives_features)]
         answer[-1] = answer[-1].reshape(1, -1)

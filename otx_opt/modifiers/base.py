@@ -45,6 +45,10 @@ class Modifier(Options):
     def apply(self, job: Job) -> None:
         """One-shot work at the start of its stage: change `job.network`, or hand `job.gate` candidates."""
 
+    def seconds_needed(self, job: Job) -> float:
+        """What the stages before it must leave of the time limit."""
+        return 0
+
     def hooks(self) -> list[Hook]:
         """Work that lasts for its stage's epochs."""
         return []

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from otx_opt.network.storage import has_module
+
 State = dict[str, Any]
 CANDIDATE_WEIGHTS = "candidates/weights.pth"
 
@@ -35,4 +37,6 @@ def _survives(tensor: Tensor, half: Tensor) -> bool:
 
 
 def _with_tensors(state: State, change: Any) -> State:
-    return state and state | {"state_dict": {key: change(tensor) for key, tensor in state["state_dict"].items()}}
+    if not has_module(state):
+        return state
+    return state | {"state_dict": {key: change(tensor) for key, tensor in state["state_dict"].items()}}

@@ -1,10 +1,12 @@
 """From PyTorch to OpenVINO."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import openvino as ov
+import openvino.opset13 as ops
 import torch
 from openvino._offline_transformations import compress_quantize_weights_transformation
 from torch import nn
@@ -28,6 +30,26 @@ def convert(module: nn.Module, example: torch.Tensor, shape: Sequence[int] | Non
     if hasattr(module, QUANTIZERS):
         compress_quantize_weights_transformation(graph)
     return graph
+
+
+def appended(
+    function: Callable[..., Any], inputs: Sequence[ov.Output], shapes: Sequence[Sequence[int]] = ()
+) -> list[ov.Output]:
+    """Continues a graph with a function of float tensors. In any `shapes` of the inputs, -1 is a side that may vary."""
+    declared = list(map(list, shapes or [each.shape for each in inputs]))
+    examples = tuple(torch.zeros([2 if side < 0 else side for side in shape]) for shape in declared)
+    with torch.no_grad():
+        traced = torch.jit.trace(lambda *values: function(*values), examples, check_trace=False)
+    ending = ov.convert_model(traced, example_input=examples, input=declared)
+    for number, node in enumerate(ending.get_ordered_ops()):
+        node.set_friendly_name(f"decoding/{number}")
+        for output in node.outputs():
+            output.tensor.set_names(set())
+    for parameter, value in zip(ending.get_parameters(), inputs, strict=True):
+        source = value if value.element_type == ov.Type.f32 else ops.convert(value, "f32").output(0)
+        for reader in parameter.output(0).get_target_inputs():
+            reader.replace_source_output(source)
+    return [each.input_value(0) for each in ending.get_results()]
 
 
 def _name_convolutions(graph: ov.Model, module: nn.Module) -> None:

@@ -20,14 +20,15 @@ from otx_opt.runtimes.ir import finished
 from otx_opt.runtimes.onnxruntime import OnnxFile
 from otx_opt.runtimes.openvino import CompiledModel
 from otx_opt.task.problem import Problem
-from otx_opt.task.raw_outputs import one_or_all
+from otx_opt.task.raw_outputs import all_of, one_or_all
 
 
 class FinishedModule(nn.Module):
-    def __init__(self, problem: Problem, network: Network) -> None:
+    def __init__(self, problem: Problem | None, network: Network) -> None:
+        """Without a problem, it ends at the raw outputs."""
         super().__init__()
         self.raw = network.module
-        self._finish = lambda raw: problem.finish_tensors(network, raw)
+        self._finish = partial(problem.finish_tensors, network) if problem else all_of
         self.eval()
 
     def forward(self, image: Tensor) -> Tensor | tuple[Tensor, ...]:
@@ -37,7 +38,7 @@ class FinishedModule(nn.Module):
 def to_openvino(problem: Problem, network: Network, graph: ov.Model | None = None) -> ov.Model:
     """`graph`, such as a quantized one, stands in for the network's own export."""
     raw = network.export() if graph is None else graph
-    return finished(raw, partial(problem.finish, network), problem.output_names)
+    return finished(raw, partial(problem.finish, network), problem.output_names_of(network))
 
 
 def run_without_export(problem: Problem, network: Network) -> Run:
@@ -61,7 +62,7 @@ def finished_for(
     return OnnxFile(to_onnx(problem, network).SerializeToString())
 
 
-def to_program(problem: Problem, network: Network, batch: int = 1, dynamic: Collection[int] = ()) -> Any:
+def to_program(problem: Problem | None, network: Network, batch: int = 1, dynamic: Collection[int] = ()) -> Any:
     """A `torch.export` program. `dynamic` holds the input's axes that may vary."""
     example = network.example_input(2 if 0 in dynamic else batch)  # a side of 1 would be taken for a constant
     module, shapes = FinishedModule(problem, network), {"image": dict.fromkeys(dynamic, torch.export.Dim.DYNAMIC)}
@@ -74,15 +75,22 @@ def to_program(problem: Problem, network: Network, batch: int = 1, dynamic: Coll
         raise InputError(f"torch.export cannot export this model{varying}: {first_line(error)}") from error
 
 
-def to_onnx(problem: Problem, network: Network, batch: int = 1, dynamic: Collection[int] = ()) -> onnx.ModelProto:
+def to_onnx(
+    problem: Problem | None, network: Network, batch: int = 1, dynamic: Collection[int] = ()
+) -> onnx.ModelProto:
     require_extra("onnx", "onnxscript", "onnxruntime")
-    return onnx_of(to_program(problem, network, batch, dynamic), problem.output_names)
+    names = problem.output_names_of(network) if problem else raw_names(len(network.example_outputs()))
+    return onnx_of(to_program(problem, network, batch, dynamic), names)
 
 
-def onnx_of(program: Any, output_names: Sequence[str]) -> onnx.ModelProto:
+def raw_names(count: int) -> list[str]:
+    return [f"raw{place}" for place in range(count)]
+
+
+def onnx_of(program: Any, output_names: Sequence[str], input_names: Sequence[str] = ("image",)) -> onnx.ModelProto:
     try:
         with errors_only("torch.onnx"), errors_only("onnxscript"), errors_only("onnx_ir"):
-            names = {"input_names": ["image"], "output_names": list(output_names)}
+            names = {"input_names": list(input_names), "output_names": list(output_names)}
             model = torch.onnx.export(program, verbose=False, **names).model_proto  # type: ignore[arg-type, union-attr]
     except Exception as error:
         raise InputError(f"The model cannot be exported to ONNX: {first_line(error.__cause__ or error)}") from error

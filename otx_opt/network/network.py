@@ -1,7 +1,7 @@
 """The float model that a job works on."""
 
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple, Self
@@ -12,10 +12,11 @@ import torch
 from torch import nn
 
 from otx_opt.data.loader import View
+from otx_opt.entities.interface import Interface
 from otx_opt.entities.labels import LabelSchemaEntity
 from otx_opt.entities.preprocessing import Preprocessing
 from otx_opt.errors import InputError, first_line
-from otx_opt.network.conversion import convert
+from otx_opt.network.conversion import appended, convert
 from otx_opt.network.edits import Edits
 from otx_opt.network.positions import resample_positions
 from otx_opt.network.resizing import InnerResize, Recolouring, set_resize
@@ -50,6 +51,8 @@ class Network:
     """The classes that the model's own config names and, once a job has begun, the job's."""
     graph: ov.Model | None = None
     """The exported model; `export` fills it for a module."""
+    file_graph: ov.Model | None = None
+    """The graph that the module was made from, if the model came as a file. Speed-ups count from this one."""
     has_own_preprocessing: bool = True
     """False if `preprocessing` is only a default."""
     takes_unknown_size: bool = False
@@ -78,7 +81,7 @@ class Network:
     """Names these weights within a job."""
 
     is_editable: ClassVar[bool] = True
-    """False for a model that came as an ONNX or IR file, which can only be quantized."""
+    """False for an ONNX or IR file that has no PyTorch form, and so can only be quantized."""
 
     @property
     def working_size(self) -> tuple[int, int]:
@@ -94,6 +97,11 @@ class Network:
     def is_borrowed(self) -> bool:
         """It is a hub's backbone, which has the job's classes and input but none of the original's layers."""
         return bool(self.architecture.get("borrowed"))
+
+    @property
+    def interface(self) -> Interface | None:
+        """Of the file that it came as."""
+        return Interface(**self.architecture["interface"]) if "interface" in self.architecture else None
 
     def add_method(self, method: str) -> None:
         self.methods = list(dict.fromkeys([*self.methods, method]))
@@ -119,7 +127,7 @@ class Network:
 
     def revised(self, revision: str, **changes: Any) -> Self:
         """The same network under a new name, because its weights have changed or are about to."""
-        return replace(self, revision=revision, graph=None, **changes)
+        return replace(self, revision=revision, graph=None, file_graph=None, **changes)
 
     def cloned(self, revision: str, **changes: Any) -> Self:
         own = {"module": copy.deepcopy(self.module), "edits": self.edits.model_copy(deep=True)}
@@ -144,12 +152,29 @@ class Network:
     def output_shape(self) -> tuple[int, ...]:
         return self.example_outputs()[0].shape
 
-    def resize_inside(self, size: tuple[int, int], crop_share: float) -> None:
+    def continued(self, raw: Any, function: Callable[[Any], Any]) -> list[ov.Output]:
+        """Appends a function of the raw outputs to a graph of this network."""
+        values = all_of(raw)
+        is_static = all(each.partial_shape.is_static for each in values)
+        shapes = [] if is_static else [(-1, *each.shape[1:]) for each in self.example_outputs()]
+        return appended(lambda *tensors: function(one_or_all(tensors)), values, shapes)
+
+    def resize_inside(self, size: tuple[int, int], crop_share: float, trim: tuple[int, int] = (0, 0)) -> None:
         """The model still takes its input, and gives outputs of the same shape, but works on a smaller image."""
-        maps = tuple(each.shape[2:] if each.ndim == 4 else None for each in self.example_outputs())
-        self._set_resize(InnerResize(size=size, margins=self._margins(crop_share), output_sizes=maps))
+        shapes = tuple(each.shape[1:] for each in self.example_outputs())
+        resize = InnerResize(
+            size=size,
+            margins=self._margins(crop_share),
+            trim=trim,
+            output_sizes=tuple(shape[1:] if len(shape) == 3 else None for shape in shapes),
+            outer_size=self.preprocessing.input_size,
+            output_shapes=shapes,
+        )
+        self._set_resize(resize)
         self.add_method("INPUT_RESOLUTION")
         self.adapt_to_input_size()
+        if tuple(each.shape[1:] for each in self.example_outputs()) != shapes and self.interface:
+            raise InputError("Its outputs would have another shape.")
 
     def borrow_for(self, given: Preprocessing, size: tuple[int, int], crop_share: float) -> None:
         """Makes a published model take another model's input, and work on it at this size."""
@@ -244,10 +269,20 @@ class Network:
                 ) from error
         return self.graph
 
+    def original_graph(self) -> ov.Model:
+        """As the user has it."""
+        if self.file_graph is None:
+            return self.export()
+        try:
+            (graph := self.file_graph.clone()).reshape(self.preprocessing.input_shape)
+        except RuntimeError:  # the file is tied to another size than the job's
+            return self.export()
+        return graph
+
 
 @dataclass
 class ExportedNetwork(Network):
-    """A model that came as an ONNX or IR file. It has only its `graph`, and its `module` is empty."""
+    """An ONNX or IR file that has only its `graph`. Its `module` has no layers."""
 
     is_editable: ClassVar[bool] = False
 
@@ -260,9 +295,6 @@ class ExportedNetwork(Network):
 
     def outputs(self, batch: np.ndarray) -> tuple[np.ndarray, ...]:
         return CompiledModel(self.export()).outputs(batch)
-
-    def output_shape(self) -> tuple[int, ...]:
-        return tuple(self.export().output(0).shape)
 
     def with_preprocessing(self, preprocessing: Preprocessing) -> Self:
         return replace(self, preprocessing=preprocessing, graph=self.export().clone())

@@ -47,17 +47,42 @@ class InnerResize(BaseModel, frozen=True):
     """What the first layer reads."""
     margins: tuple[int, int] = (0, 0)
     """The rows and the columns that are cut from each side first."""
+    trim: tuple[int, int] = (0, 0)
+    """The rows and the columns of padding that are cut from each side afterwards."""
+    outer_size: tuple[int, int] | None = None
+    output_shapes: tuple[tuple[int, ...], ...] = ()
+    """Of each raw output for one image, without this."""
     output_sizes: tuple[tuple[int, ...] | None, ...] = ()
     """For each raw output that is a map: the size that it had without this."""
     colours: Recolouring | None = None
 
     def shrink(self, images: Tensor) -> Tensor:
         """Without smoothing, which would take several times as long. The model is fitted on this same resize."""
-        rows, columns = (slice(margin, -margin or None) for margin in self.margins)
-        cropped = images[:, :, rows, columns] if any(self.margins) else images
+        cropped = _without(images, self.margins)
         if cropped.shape[2:] != self.size:
             cropped = nn.functional.interpolate(cropped, self.size, mode="bilinear")
+        cropped = _without(cropped, self.trim)
         return self.colours.apply(cropped) if self.colours else cropped
+
+    def enlarge(self, maps: Tensor, size: tuple[int, ...]) -> Tensor:
+        if any(self.trim):
+            sides = zip(self.trim, maps.shape[2:], self.size, strict=True)
+            rows, columns = (cut * int(side) // (whole - 2 * cut) for cut, side, whole in sides)
+            maps = nn.functional.pad(maps, (columns, columns, rows, rows))
+        return maps if maps.shape[2:] == size else nn.functional.interpolate(maps, size, mode="bilinear")
+
+
+class Placing(nn.Module):
+    """A module whose outputs say where things are in pixels, so that they depend on the size that it works at."""
+
+    def placed_outside(self, outputs: tuple[Tensor, ...], resize: InnerResize) -> tuple[Tensor, ...]:
+        """As if it had worked on the whole input. Maps are enlarged afterwards."""
+        raise NotImplementedError
+
+
+def _without(images: Tensor, margins: tuple[int, int]) -> Tensor:
+    rows, columns = (slice(margin, -margin or None) for margin in margins)
+    return images[:, :, rows, columns] if any(margins) else images
 
 
 def set_resize(module: nn.Module, resize: InnerResize | None) -> None:
@@ -81,9 +106,9 @@ def _shrink_inputs(module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...
 
 def _enlarge_outputs(module: nn.Module, _inputs: object, outputs: Any) -> Any:
     resize: InnerResize | None = getattr(module, _ATTRIBUTE)
+    if resize and isinstance(module, Placing):
+        outputs = one_or_all(module.placed_outside(all_of(outputs), resize))
     if not resize or not any(resize.output_sizes):
         return outputs
     pairs = zip(all_of(outputs), resize.output_sizes, strict=True)
-    return one_or_all(
-        [nn.functional.interpolate(each, size, mode="bilinear") if size else each for each, size in pairs]
-    )
+    return one_or_all([resize.enlarge(each, size) if size else each for each, size in pairs])

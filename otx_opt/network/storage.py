@@ -19,7 +19,7 @@ from otx_opt.task.problem import Problem
 
 def network_state(network: Network) -> dict[str, Any]:
     if not network.is_editable:
-        return {}
+        return {"architecture": network.architecture}
     tensors = {key: tensor.contiguous() for key, tensor in network.module.state_dict().items()}
     state: dict[str, Any] = {
         "architecture": network.architecture,
@@ -33,6 +33,10 @@ def network_state(network: Network) -> dict[str, Any]:
         state["nncf_config"] = quantizer_config(network.module)
         state["quantizers"] = {key: tensor for key, tensor in tensors.items() if key.startswith(QUANTIZERS)}
     return state
+
+
+def has_module(state: dict[str, Any]) -> bool:
+    return "state_dict" in state
 
 
 def stored_state(entity: ModelEntity) -> dict[str, Any]:
@@ -62,8 +66,8 @@ def restore_module(
     state: dict[str, Any], problem: Problem, own_model: str | nn.Module | None, *, quantizers: bool
 ) -> nn.Module:
     """Without `quantizers`, real or simulated, it is a plain float model."""
-    if not state:
-        raise InputError("This entity was made from an ONNX or IR file, so it holds no PyTorch model.")
+    if not has_module(state):
+        raise InputError("This entity was made from an ONNX or IR file, and holds no PyTorch model.")
     architecture = state["architecture"]
     module = problem.rebuild_module(architecture, None if architecture.get("borrowed") else own_model).eval()
     load_state(module, state)
@@ -106,9 +110,11 @@ def restore_network(
     if entity.is_optimized() and (plain := entity.report.plain_candidate):
         methods = entity.report.lineage(plain)[-1].methods
     network: Network
-    if state := stored_state(entity):
+    if has_module(state := stored_state(entity)):
         network = restored(state, description, methods, problem, own_model, quantizers=quantizers)
     else:
         network = ExportedNetwork.of(unfinished(entity_model(entity, BASELINE_FOLDER)), description.preprocessing)
+        if architecture := state.get("architecture"):
+            network.architecture, network.module = architecture, problem.rebuild_module(architecture, None)
     network.label_schema = entity.configuration.label_schema
     return network

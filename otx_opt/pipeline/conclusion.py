@@ -6,6 +6,7 @@ from collections.abc import Collection
 
 from otx_opt.entities.report import Candidate, DataSummary, HeldOutScore, Inspection, Report, figures_of
 from otx_opt.errors import some_of
+from otx_opt.exports.making import wanted_exports
 from otx_opt.gate.baseline import outputs_of
 from otx_opt.gate.evaluator import targets_of
 from otx_opt.gate.final_timing import time_again
@@ -31,7 +32,7 @@ def seconds_to_conclude(job: Job) -> float:
     timing = max(_timing_seconds(job), 30 * per_image)
     compiling_and_writing = timing + 1 + baseline.size_bytes / 25e6
     images = len(job.data.splits.test) + CHANGED_IMAGES
-    exporting = len(job.options.job.exports) * (_CONVERTING_SECONDS + 3 * job.control.baseline_seconds)
+    exporting = len(wanted_exports(job)) * (_CONVERTING_SECONDS + 3 * job.control.baseline_seconds)
     return timing + compiling_and_writing + 2 * images * (per_image + 0.005) + exporting
 
 
@@ -65,7 +66,7 @@ def conclude(job: Job, preset: str, *, out_of_time: bool, scored_test_sets: Coll
     if shown and shown.sparsity and "SIMULATION" not in shown.methods:
         job.control.note(_sparsity_note(job, shown))
     if accepted:
-        reason = accepted_reason(accepted, goal)
+        reason = accepted_reason(accepted, goal, has_labels=job.data.has_labels)
     elif test:
         reason = f"On the test split the model loses {test.drop:.2f} points, clearly past the budget."
     elif standings.is_cut_short:
@@ -76,7 +77,7 @@ def conclude(job: Job, preset: str, *, out_of_time: bool, scored_test_sets: Coll
     return Report(
         verdict="accepted" if accepted else "not_met",
         reason=reason,
-        metric=job.metric.name,
+        metric=job.metric_title,
         higher_is_better=job.metric.higher_is_better,
         budget=goal.budget,
         further_budgets=dict(goal.further_budgets),
@@ -101,6 +102,8 @@ def conclude(job: Job, preset: str, *, out_of_time: bool, scored_test_sets: Coll
             duplicates_left_out=job.data.splits.duplicates_left_out,
             validation_set_aside=job.data.splits.validation_set_aside,
             classes_without_images=list(_images_by_class(job).values()).count(0),
+            has_labels=job.data.has_labels,
+            unlabelled_evidence=len(job.data.splits.evidence),
         ),
         notes=job.control.notes,
         key_notes=job.control.key_notes,
@@ -134,14 +137,14 @@ def _images_by_class(job: Job) -> dict[int, int]:
     return dict.fromkeys(real, 0) | scored
 
 
-def accepted_reason(chosen: Candidate, goal: Goal) -> str:
+def accepted_reason(chosen: Candidate, goal: Goal, *, has_labels: bool = True) -> str:
     change = f"loses {chosen.drop:.2f}" if chosen.drop >= 0 else f"gains {-chosen.drop:.2f}"
     if "SIMULATION" in chosen.methods:
         return f"This is a simulation, and makes no claim about speed. It {change} points on validation images."
     speed = (
         f"runs at {chosen.speedup:.2f}x the original's speed"
         if goal.budget_only or not goal.fast_enough(chosen)
-        else f"is {chosen.speedup:.2f}x faster{' on average' * bool(chosen.paths)}"
+        else f"is {chosen.speedup:.2f}x faster{' on average' * bool(chosen.paths or chosen.details.trims)}"
     )
     reason = f"The model {speed} and {change} points on validation images"
     if goal.latency_target_ms:
@@ -154,7 +157,10 @@ def accepted_reason(chosen: Candidate, goal: Goal) -> str:
             f"{slowest.share:.0%} take {slowest.latency_ms:.2f} ms."
         )
     if chosen.drop_interval[1] > goal.budget:
-        reason += f" With this few validation images, labels alone allow a drop of up to {chosen.drop_interval[1]:.2f}."
+        evidence = "labels" if has_labels else "the original's answers"
+        reason += (
+            f" With this few validation images, {evidence} alone allow a drop of up to {chosen.drop_interval[1]:.2f}."
+        )
         if chosen.paths:
             reason += (
                 f" Compared with its last stage, which is close to the original, they allow {chosen.expected_drop:.2f}."

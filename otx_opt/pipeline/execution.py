@@ -1,7 +1,8 @@
 """Runs a recipe's stages on a job."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from otx_opt.entities.quantization import QuantizationSettings
 from otx_opt.errors import InputError, require_extra
@@ -28,7 +29,7 @@ def check_recipe(recipe: Recipe, job: Job) -> None:
     for name in job.terms.run_config.loggers:
         require_extra(name, name)
     if not job.network.is_editable and (recipe.timeline or recipe.modifiers("pass")):
-        raise InputError("This recipe changes a PyTorch model, and the job's model is an ONNX or IR file.")
+        raise InputError("This recipe changes a PyTorch model, and the job's file has no PyTorch form.")
     for note in recipe.options.notes:
         job.control.note(note)
     for modifier in recipe.modifiers():
@@ -54,17 +55,32 @@ def run_stages(recipe: Recipe, job: Job) -> bool:
     stages = [stage for stage in recipe.active_stages if all(stage is not later for later in scheduled[1:])]
     per_weight = (_PROGRESS[1] - _PROGRESS[0]) / (sum(stage.options.weight for stage in stages) or 1)
     start, complete = float(_PROGRESS[0]), True
-    for stage in stages:
+    for place, stage in enumerate(stages):
         job.stage = stage.name
         job.control.span = (start, start := start + per_weight * stage.options.weight)
         if stage.scheduled:
             complete = _run_timeline(recipe, scheduled, job)
         elif _is_due(stage, job):
-            _run_stage(stage, job)
+            with _leaving_time(job, stages[place + 1 :]):
+                _run_stage(stage, job)
         job.control.stage_progress(1)
         if not complete:
             break
     return complete
+
+
+@contextmanager
+def _leaving_time(job: Job, later: Sequence[Stage]) -> Iterator[None]:
+    """For a stage that would take all the time there is, before some that need their share."""
+    seconds = sum(each.seconds_needed(job) for stage in later for each in stage.modifiers)
+    job.control.reserve += seconds
+    try:
+        yield
+    except OutOfTime:
+        if not seconds:
+            raise
+    finally:
+        job.control.reserve -= seconds
 
 
 def _is_due(stage: Stage, job: Job) -> bool:
@@ -73,7 +89,7 @@ def _is_due(stage: Stage, job: Job) -> bool:
     if stage.options.when == "little_room" and not job.gate.standings.has_little_room():
         return False
     if stage.needs_torch_model and not job.network.is_editable:
-        reason = "it needs a PyTorch model, not an ONNX or IR file"
+        reason = "the model's file has no PyTorch form"
     elif not job.runtime.runs_ir and any(each.needs_openvino for each in stage.modifiers):
         reason = "it works on OpenVINO's models only"
     elif stage.options.epochs and not job.terms.may_train and not stage.has_passes:

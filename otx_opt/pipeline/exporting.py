@@ -7,7 +7,7 @@ from pathlib import Path
 from otx_opt.entities.environment import TaskEnvironment
 from otx_opt.entities.report import ExportRecord, Report
 from otx_opt.errors import BudgetNotMet, InputError, JobCancelled, first_line
-from otx_opt.exports.making import make_export
+from otx_opt.exports.making import make_export, wanted_exports
 from otx_opt.exports.source import Source
 from otx_opt.files import atomic_path
 from otx_opt.job.job import Job
@@ -19,9 +19,9 @@ from otx_opt.recipe.recipe import Recipe
 def add_exports(job: Job, report: Report) -> None:
     """An export that fails or misses the budget is left out, and costs the job nothing else."""
     shutil.rmtree(job.outputs / "exports", ignore_errors=True)
-    if report.verdict != "accepted" or not job.options.job.exports:
+    if report.verdict != "accepted" or not (wanted := wanted_exports(job)):
         return
-    for options in job.options.job.exports:
+    for options in wanted:
         staging = job.workspace.folder / "export"
         shutil.rmtree(staging, ignore_errors=True)
         try:
@@ -38,7 +38,7 @@ def add_exports(job: Job, report: Report) -> None:
             (job.outputs / "exports").mkdir(parents=True, exist_ok=True)
             staging.replace(job.outputs / "exports" / record.name)
         else:
-            job.control.note(f"{_miss(job, record)} It was left out.")
+            job.control.note(f"{_miss(job, record)} It was left out.", key=record.interface == "original")
     report.notes, report.key_notes, report.seconds = job.control.notes, job.control.key_notes, job.control.elapsed
 
 

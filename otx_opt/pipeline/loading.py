@@ -12,6 +12,7 @@ import torch
 from otx_opt.data.images import open_picture
 from otx_opt.entities.dataset import DatasetEntity
 from otx_opt.entities.environment import ModelTemplate, TaskEnvironment
+from otx_opt.entities.labels import LabelSchemaEntity
 from otx_opt.entities.preprocessing import Preprocessing
 from otx_opt.errors import InputError
 from otx_opt.network.checkpoint import find_checkpoint, network_in
@@ -39,6 +40,10 @@ class Inputs:
     trains: bool = False
 
 
+def has_labels(problem: Problem, dataset: DatasetEntity) -> bool:
+    return problem.uses_labels and dataset.has_labels
+
+
 def load_inputs(
     problem: Problem,
     environment: TaskEnvironment,
@@ -52,7 +57,14 @@ def load_inputs(
     """A model that `trains` gets the data's classes. One that only `may_train_head` does if its own do not fit."""
     template, parent = environment.model_template, environment.model
     options = problem.options.parse(environment.hyper_parameters.task_options, "task_options.")
-    dataset = problem.configure(dataset, options)
+    template = replace(template, input_size=environment.hyper_parameters.preprocessing.input_size)
+    if has_labels(problem, dataset):
+        dataset = problem.configure(dataset, options)
+    elif trains or not problem.takes_unlabelled():
+        what = "Training" if trains else f"The task '{problem.name}'"
+        raise InputError(
+            " ".join([*dataset.notes, f"{what} needs labels, and {dataset.folder or 'the data'} has none."])
+        )
     own_model: Any = str(template.model) if isinstance(template.model, Path) else template.model
 
     if parent and parent.task != problem.name:
@@ -89,7 +101,7 @@ def load_inputs(
 def _with_new_head(problem: Problem, stored: Network, own_model: Any, classes: int) -> Network:
     """Its task builds it again, as from any weights. It keeps its preprocessing and its zeros."""
     source, name = (stored.architecture.get(key) for key in ("source", "name"))
-    if own_model is None and (source is None or stored.edits != Edits(resize=stored.edits.resize)):
+    if own_model is None and (source in (None, "file") or stored.edits != Edits(resize=stored.edits.resize)):
         raise InputError("This model has other classes than the data, and cannot be given a new head.")
     with tempfile.TemporaryDirectory() as folder:
         torch.save(stored.module.state_dict(), file := Path(folder, "weights.pth"))
@@ -134,11 +146,22 @@ def _fit(
     if overrides.input_size and network.adapt_to_input_size():
         network.notes.append("The model's position embeddings are resampled to preprocessing.input_size.")
 
-    dataset = problem.match_labels(
-        dataset, environment.label_schema or network.label_schema, problem.count_classes(network)
-    )
+    classes, known = problem.count_classes(network), environment.label_schema or network.label_schema
+    if has_labels(problem, dataset):
+        dataset = problem.match_labels(dataset, known, classes)
+    else:
+        if problem.uses_labels and not (classes or known or dataset.label_schema.labels):
+            raise InputError("The model does not say which classes it has. List them in a file for --labels.")
+        dataset = replace(dataset, label_schema=_models_own_classes(dataset, known, classes), in_model_order=True)
     network.label_schema = replace(dataset.label_schema, domain=problem.domain)
     return replace(dataset, label_schema=network.label_schema)
+
+
+def _models_own_classes(dataset: DatasetEntity, known: LabelSchemaEntity | None, classes: int) -> LabelSchemaEntity:
+    listed = dataset.label_schema
+    if listed.labels and classes and len(listed.labels) != classes:
+        raise InputError(f"{dataset.labels_file} lists {len(listed.labels)} classes, and the model has {classes}.")
+    return listed if listed.labels else known or LabelSchemaEntity.from_labels(map(str, range(classes)))
 
 
 def _typical_size(dataset: DatasetEntity, bounds: tuple[int, int], largest: tuple[int, int] | None) -> tuple[int, int]:

@@ -171,7 +171,10 @@ def _plain_result(job: Job, environment: TaskEnvironment, dataset: DatasetEntity
         "task": job.problem.name,
         "model": _as_text(model),
         "weights": _as_text(weights),
-        "data": _as_text(dataset.folder),
+        "data": _as_text(
+            None if dataset.folder == dataset.unlabelled_folder and not dataset.has_labels else dataset.folder
+        ),
+        **({"unlabelled": _as_text(dataset.unlabelled_folder)} if dataset.unlabelled_folder else {}),
         "labels": _as_text(dataset.labels_file),
         "teacher": _as_text(environment.teacher and environment.teacher.folder),
         "post_training_only": not job.terms.may_train,

@@ -14,6 +14,7 @@ from otx_opt.files import parse_yaml
 from otx_opt.gate.goal import Goal
 from otx_opt.gate.standings import UNFINISHED
 from otx_opt.network.compact import CANDIDATE_WEIGHTS, compact_weights
+from otx_opt.network.storage import has_module
 from otx_opt.network.stored_weights import StoredWeights
 from otx_opt.pipeline.conclusion import accepted_reason
 from otx_opt.pipeline.loading import RECIPE_FILE
@@ -53,7 +54,8 @@ def pick_candidate(source: ModelEntity | Path, name: str, max_drop: float | None
     state = weights.state(plain.weights)
     for each in report.candidates:
         each.within_budget, each.kept = goal.within_budget(each) and not each.details.borrowed, False
-    verdict = {"verdict": "accepted", "reason": accepted_reason(chosen, goal), "budget": goal.budget}
+    reason = accepted_reason(chosen, goal, has_labels=report.data.has_labels)
+    verdict = {"verdict": "accepted", "reason": reason, "budget": goal.budget}
     inspection = Inspection.model_validate_json(read(f"candidates/{name}/inspection.json"))
     report = Report.model_validate(
         dict(report)
@@ -75,7 +77,7 @@ def pick_candidate(source: ModelEntity | Path, name: str, max_drop: float | None
         if sum(len(files[folder + key]) for key in runtime.files) != figures.size_bytes:
             raise InputError(f"The files of {folder or name} in {source} are not of the size that the report gives.")
     configuration = ModelConfiguration(options, LabelSchemaEntity.from_json(files["label_schema.json"]))
-    trains = bool(state) and not config["post_training_only"]
+    trains = has_module(state) and not config["post_training_only"]
     result = Result(
         task=config["task"],
         configuration=configuration,

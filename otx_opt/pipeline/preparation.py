@@ -3,8 +3,9 @@
 import hashlib
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -13,7 +14,7 @@ import openvino as ov
 import torch
 
 from otx_opt.data.splits import Splits, make_splits, shuffled
-from otx_opt.entities.dataset import DatasetEntity
+from otx_opt.entities.dataset import DatasetEntity, Subset
 from otx_opt.entities.environment import OptimizationParameters, TaskEnvironment
 from otx_opt.entities.model import BASELINE_FOLDER, ModelEntity
 from otx_opt.errors import InputError, JobFailed
@@ -30,9 +31,10 @@ from otx_opt.job.workspace import BASELINE, Workspace
 from otx_opt.network.finishing import to_openvino
 from otx_opt.network.network import Network
 from otx_opt.network.quantizers import QUANTIZERS
+from otx_opt.pipeline.answering import answer_unlabelled
 from otx_opt.pipeline.conclusion import note_unprotected_classes, seconds_to_conclude
 from otx_opt.pipeline.execution import check_recipe
-from otx_opt.pipeline.loading import load_inputs
+from otx_opt.pipeline.loading import has_labels, load_inputs
 from otx_opt.pipeline.preprocessing_check import settle_preprocessing, with_changes
 from otx_opt.recipe.composition import continued
 from otx_opt.recipe.recipe import Recipe
@@ -44,6 +46,8 @@ from otx_opt.task.problem import Problem
 
 _EXPORT_CHECK_IMAGES = 8
 _MOSTLY_INDEPENDENT = 0.9
+# Each candidate is run on the unlabelled images that serve as evidence, so their number follows the input size.
+_EVIDENCE_PIXELS = 1000 * 224 * 224
 _EXPORT_TOLERANCE = 0.01
 _QUANTIZED = {"FakeQuantize", "QuantizeLinear", "DequantizeLinear"}
 
@@ -61,6 +65,8 @@ def open_job(
     may_train: bool,
 ) -> Iterator[Job]:
     options = environment.hyper_parameters
+    further = dataset.get_subset(Subset.UNLABELED).items if problem.takes_unlabelled() and mode != "train" else []
+    dataset = replace(dataset, items=[item for item in dataset if item.subset != Subset.UNLABELED])
     if not dataset.items:
         raise InputError("The dataset holds no images.")
     # Training reseeds torch at each step. The caller's own random state is put back afterwards.
@@ -79,9 +85,16 @@ def open_job(
         )
         network, dataset = inputs.network, inputs.dataset
         splits = make_splits(
-            dataset, options.job.seed, lambda hashes, total: control.track("Checking images", hashes, total)
+            replace(dataset, items=dataset.items + further),
+            options.job.seed,
+            lambda hashes, total: control.track("Checking images", hashes, total),
+            0 if parameters.validation_fn else _EVIDENCE_PIXELS // math.prod(network.preprocessing.input_size),
         )
         _say_what_was_found(control, network, dataset, splits)
+        if not (is_labelled := has_labels(problem, dataset)):
+            _say_what_no_labels_mean(
+                control, problem, network, environment, scores_itself=bool(parameters.validation_fn)
+            )
         _check_model(problem, network, RUNTIMES[options.job.runtime])
         control.step("Exporting to OpenVINO")
         control.progress(5)
@@ -98,6 +111,7 @@ def open_job(
             "data": splits.fingerprint,
             "model": _model_hash(problem, network),
             "parent": environment.model and environment.model.id,
+            "validation_fn": parameters.validation_fn and _identity_of(parameters.validation_fn),
             "machine": describe_machine(),  # INT8 scores and all timings hold for one kind only
         }
         fingerprint = hashlib.sha256(json.dumps(identity).encode()).hexdigest()
@@ -111,21 +125,23 @@ def open_job(
                 budget_only=recipe.has_own_aim,
                 confined=parameters.confined,
                 run_config=parameters.run_config,
+                validation_fn=parameters.validation_fn,
                 recipe_text=recipe.to_yaml(),
                 history_text=continued(inputs.history, recipe).to_yaml(),
                 baseline_epoch=math.inf if mode == "train" else recipe.dense_epochs if inputs.has_new_head else 0,
             )
             data = JobData(splits, dataset.label_schema, control, options.job.seed, problem.smallest_crop)
-            teacher = Teacher(
-                lambda: job.gate, _teacher(environment, dataset), shares_features=not network.edits.resized
-            )
+            data.has_labels = is_labelled
+            teacher = Teacher(lambda: job, _teacher(environment, dataset), shares_features=not network.edits.resized)
             job: Job = Job(problem, options, terms, data, network, network, control, workspace, teacher)
             Scoring(problem, dataset.label_schema, options.job)  # refuses unknown metrics
             check_recipe(recipe, job)
             for export in options.job.exports:
                 check_export_options(job, export)
-            sample = shuffled([splits.validation[place] for place in splits.independent]) + splits.train
-            settle = partial(settle_preprocessing, problem, environment, inputs, Evaluator.of(job), sample)
+            sample = shuffled([splits.validation[place] for place in splits.independent])
+            sample += [item for item in splits.train if item.target is not None]
+            evaluator = Evaluator(type(problem), data.loader, control)
+            settle = partial(settle_preprocessing, problem, environment, inputs, evaluator, sample)
             job.network = job.start = with_changes(network, control, *workspace.remember("preprocessing", settle))
             yield job
         except InputError:
@@ -139,7 +155,11 @@ def open_job(
 def score_original(job: Job, parent: ModelEntity | None) -> None:
     """The baseline is the first ancestor, so that the drops of successive jobs add up to one budget."""
     check_export(job)
+    ancestor = None
     if parent and not job.terms.baseline_epoch and BASELINE_FOLDER + IR_FILES[0] in parent.data_keys:
+        ancestor = entity_model(parent, BASELINE_FOLDER)
+    answer_unlabelled(job, ancestor)
+    if ancestor is not None:
         open_gate(job, parent)
     elif job.terms.baseline_epoch and not job.workspace.candidate_folder(BASELINE).exists():
         job.control.note(
@@ -177,7 +197,8 @@ def _check_model(problem: Problem, network: Network, runtime: Runtime) -> None:
     if any(node.get_type_name() in _QUANTIZED for graph in graphs for node in graph.get_ops()):
         raise InputError("The model's file is already quantized. Give the float model that it was made from.")
     if not runtime.runs_ir and (not network.is_editable or "onnx" not in problem.export_formats):
-        raise InputError(f"The runtime {runtime.name} needs a PyTorch model, of a task that exports to ONNX.")
+        cause = "The task does not export to ONNX." if network.is_editable else " ".join(network.key_notes[-1:])
+        raise InputError(f"The runtime {runtime.name} needs a model that PyTorch can run. {cause} Leave --runtime out.")
 
 
 def _teacher(environment: TaskEnvironment, dataset: DatasetEntity) -> ov.Model | None:
@@ -216,12 +237,43 @@ def _say_what_was_found(control: Control, network: Network, dataset: DatasetEnti
         control.note(
             f"{splits.test_left_out} images of the test split repeat images of another split, {rest}.", key=True
         )
-    if splits.validation_set_aside:
+    if splits.evidence or splits.unlabelled:
+        control.note(
+            f"Of the unlabelled images, {splits.unlabelled} serve for fitting, and {len(splits.evidence)} for "
+            "measuring how far each candidate lies from the original."
+        )
+    if splits.validation_set_aside and splits.validation[0].target is not None:
         control.note(
             f"There is no validation split, so {len(splits.validation)} training images were set aside. "
             "A model that was trained on this data has probably seen them, and may lose more on new images.",
             key=True,
         )
+
+
+def _say_what_no_labels_mean(
+    control: Control, problem: Problem, network: Network, environment: TaskEnvironment, *, scores_itself: bool
+) -> None:
+    if problem.uses_labels and not scores_itself:
+        control.note(
+            "The images have no labels, so the original's answers stand in for them. The scores measure agreement "
+            "with the original, and the budget bounds the disagreement. How accurate either model is stays unknown.",
+            key=True,
+        )
+    steps, given = network.preprocessing, environment.hyper_parameters.preprocessing
+    is_assumed = not network.has_own_preprocessing or environment.model_template.weights is not None
+    if is_assumed and steps.known and not given.mean and not environment.model:
+        control.note(
+            f"Without labels, the assumed preprocessing cannot be tested: {steps.resize} to {steps.input_size[0]}x"
+            f"{steps.input_size[1]}, {steps.channel_order.upper()}, mean {steps.mean} and std {steps.std}. If the "
+            "model gets another in use, set that with --set preprocessing.KEY=VALUE.",
+            key=True,
+        )
+
+
+def _identity_of(function: Callable[..., object]) -> str:
+    """As far as that can be told. Its data may change unseen."""
+    code = getattr(function, "__code__", None)
+    return getattr(function, "__qualname__", type(function).__name__) + (code.co_code.hex() if code else "")
 
 
 def _model_hash(problem: Problem, network: Network) -> str:

@@ -16,7 +16,7 @@ from otx_opt.job.control import Control
 from otx_opt.network.finishing import run_without_export, to_openvino
 from otx_opt.network.network import Network
 from otx_opt.pipeline import preprocessing_alternatives as usual
-from otx_opt.pipeline.loading import Inputs
+from otx_opt.pipeline.loading import Inputs, has_labels
 from otx_opt.pipeline.preprocessing_alternatives import Changes, Items
 from otx_opt.runtimes.base import Run
 from otx_opt.runtimes.ir import Description
@@ -43,7 +43,7 @@ def settle_preprocessing(
     if not options.job.check_preprocessing or isinstance(open_picture(items[0].media), np.ndarray):
         return {}, None
     start, stored, depths = network.preprocessing, inputs.stored_preprocessing, usual.bit_depths(few)
-    if inputs.has_new_head or inputs.trains:  # it cannot be scored yet, and will learn whatever it is given
+    if inputs.has_new_head or inputs.trains or not has_labels(problem, inputs.dataset):  # it cannot be scored
         if stored or options.preprocessing.bit_depth or len(depths) < 2:
             return {}, None
         return depths[0], f"The 16-bit images do not use all their bits, so {_as_options(depths[0])} is used."

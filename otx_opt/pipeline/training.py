@@ -16,7 +16,7 @@ from otx_opt.recipe.recipe import Recipe
 def train_dense(job: Job, recipe: Recipe) -> dict[str, Any] | None:
     """Trains, then scores the exported file, which becomes the job's baseline. None in a process that only helps."""
     if not job.network.is_editable:
-        raise InputError("An ONNX or IR file cannot be trained. Give a PyTorch model.")
+        raise InputError("The model's file has no PyTorch form, so it cannot be trained.")
     check_export(job)
     job.control.progress(10)
     job.control.reserve = 0.1 * job.control.time_limit if math.isfinite(job.control.time_limit) else 0

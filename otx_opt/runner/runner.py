@@ -275,7 +275,8 @@ class Runner(Loop):
             loss = torch.zeros((), device=self.devices.device)
             if self.uses_labels:
                 regions = [view.region(network.preprocessing) for view in batch.views]
-                targets = list(map(problem.target_in, (view.item.target for view in batch.views), regions))
+                labels = (self.job.data.target_of(view.item) for view in batch.views)
+                targets = list(map(problem.target_in, labels, regions))
                 loss = problem.loss(network, outputs, targets)
             for hook in self.hooks:
                 loss = hook.loss(self, batch, outputs, loss)

@@ -23,14 +23,24 @@ class CountingTimer(Timer):
         timings: list[Timing] = []
         for place, model in enumerate(models):
             stages = stages_of(model.runtime.as_ir(model.model))
-            paths = np.cumsum([sum(time for _, time in _layer_times(each, model.precision)) for each in stages])
-            mean = float(paths @ (work[place].shares if work else [1]))
+            paths = np.cumsum([_whole_time([each], model.precision) for each in stages])
+            paths += [_whole_time(_early_exits(each), model.precision) for each in stages]
+            shares = work[place].shares if work else [1]
+            mean = float(paths[: len(shares)] @ shares)
             ratio = timings[0].latency_ms / mean if timings else 1
             timings.append(Timing(mean, ratio, (0.99 * ratio, 1.01 * ratio), tuple((paths / mean).tolist())))
         return timings
 
     def profile(self, models: Sequence[Deployment], seconds: float) -> list[KernelTimes]:
         return [_layer_times(each.runtime.as_ir(each.model), each.precision) for each in models]
+
+
+def _early_exits(graph: ov.Model) -> list[ov.Model]:
+    return [node.get_then_body() for node in graph.get_ops() if node.get_type_name() == "If"]
+
+
+def _whole_time(graphs: Sequence[ov.Model], precision: str) -> float:
+    return sum(time for graph in graphs for _, time in _layer_times(graph, precision))
 
 
 def _layer_times(graph: ov.Model, precision: str) -> KernelTimes:

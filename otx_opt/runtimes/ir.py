@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import openvino as ov
 import openvino.opset13 as ops
+from openvino.passes import ConstantFolding, Manager
 
 from otx_opt.entities.labels import LabelEntity, LabelSchemaEntity
 from otx_opt.entities.model import ModelEntity
@@ -22,6 +23,7 @@ CORE = ov.Core()
 _OWN_KEY = ["otx_opt", "description"]
 _ONNX_KEY = ["framework", "otx_opt"]  # where OpenVINO puts an ONNX file's metadata
 _DESCRIPTION_VERSION = 2
+_AGAINST_FOLDING = ("decompression", "disabled_constant_folding", "keep_const_precision")
 _RAW = "otx_opt_raw_outputs"
 
 
@@ -158,7 +160,22 @@ def read_model(path: str | Path) -> ov.Model:
     try:
         return CORE.read_model(path)
     except RuntimeError as error:
+        if unknown := re.search(r"No conversion rule found for operations: (.+)|Cannot create (\w+) layer", str(error)):
+            raise InputError(
+                f"{path} has an operation that OpenVINO does not know: {unknown[1] or unknown[2]}. "
+                "Export the model without it."
+            ) from error
         raise InputError(f"{path} is not a valid ONNX or OpenVINO IR file: {first_line(error)}") from error
+
+
+def fold_constants(graph: ov.Model) -> None:
+    """Also weights that are stored in 16 bits, which OpenVINO marks as to be left alone."""
+    for node in graph.get_ops():
+        for mark in [key for key in node.get_rt_info() if key.startswith(_AGAINST_FOLDING)]:
+            del node.get_rt_info()[mark]
+    passes = Manager()
+    passes.register_pass(ConstantFolding())
+    passes.run_passes(graph)
 
 
 def entity_model(entity: ModelEntity, folder: str = "") -> ov.Model:

@@ -8,6 +8,7 @@ import openvino as ov
 
 from otx_opt.entities.model import ModelEntity
 from otx_opt.entities.report import InferencePrecision, Layer
+from otx_opt.errors import InputError, first_line
 from otx_opt.runtimes.base import Runtime, Session
 from otx_opt.runtimes.ir import CORE, IR_FILES, entity_model, read_model
 
@@ -26,7 +27,16 @@ class CompiledModel(Session):
     ) -> None:
         hint = {"INFERENCE_PRECISION_HINT": "f32"} if precision == "f32" else {}
         config = {"PERFORMANCE_HINT": objective.upper(), "PERF_COUNT": profiling}
-        self.compiled = CORE.compile_model(model, "CPU", config | hint)
+        try:
+            self.compiled = CORE.compile_model(model, "CPU", config | hint)
+        except RuntimeError as error:
+            nodes = [node for node in model.get_ops() if node.get_friendly_name() in str(error)]
+            if not (node := max(nodes, key=lambda each: len(each.get_friendly_name()), default=None)):
+                raise
+            raise InputError(
+                f"OpenVINO cannot compile the model's operation {node.get_type_name()} ({node.get_friendly_name()}) "
+                f"for this CPU: {first_line(error)}"
+            ) from error
         self.request = self.compiled.create_infer_request()
 
     def __call__(self, batch: np.ndarray) -> np.ndarray:

@@ -11,7 +11,6 @@ from otx_opt.entities.report import Candidate, Details
 from otx_opt.errors import InputError, some_of
 from otx_opt.gate.gate import Origin, Proposal
 from otx_opt.job.job import Job
-from otx_opt.job.workspace import BASELINE
 from otx_opt.modifiers.pruning.planning import Plan
 from otx_opt.modifiers.pruning.students import Students
 from otx_opt.modifiers.quantization.trials import best_int8
@@ -81,10 +80,11 @@ class Search(Hook):
 
     def plans(self) -> list[Plan]:
         # Layers are profiled in OpenVINO, whose float times stand in for another runtime's.
-        job, options, name, precision = self._job, self._options, BASELINE, self._job.gate.baseline.precision
+        job, options = self._job, self._options
         if (plain := self._students.unpruned) and job.runtime.runs_ir:
-            name, precision = plain.name, plain.inference_precision
-        model = Deployment(OPENVINO, job.gate.store.unfinished(name), precision)
+            model = Deployment(OPENVINO, job.gate.store.unfinished(plain.name), plain.inference_precision)
+        else:
+            model = Deployment(OPENVINO, job.network.export(), job.gate.baseline.precision)
         if not self.shrinker.plan(model, factor_layers=options.factor_layers, remove_blocks=options.remove_blocks):
             job.control.note("This model has no channels whose removal would save time.")
         return self.shrinker.plans

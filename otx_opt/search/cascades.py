@@ -35,6 +35,9 @@ def search_cascades(job: Job, options: Cascade) -> None:
     # A latency target bounds the slowest path, on which a cascade is slower than its last stage alone.
     if not cascading or not job.options.job.cascade or job.gate.standings.goal.latency_target_ms:
         return
+    if job.terms.validation_fn:
+        job.control.note("No cascade was tried: its thresholds cannot be chosen for a validation_fn.")
+        return
     job.builds_cascades = True
     with keeping_the_result(job, "a cascade"):
         cascades = Cascades(job, cascading)

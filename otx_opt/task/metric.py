@@ -48,7 +48,10 @@ class Metric(ABC):
 
     @abstractmethod
     def deviation(self, original: np.ndarray, outputs: np.ndarray, targets: Sequence[Any]) -> Deviation:
-        """Targets may calibrate the original's confidence. They must not judge `outputs`."""
+        """Targets may calibrate the original's confidence. They must not judge `outputs`.
+
+        If the task has an `own_target`, rows of unlabelled images may follow those that the targets are for.
+        """
 
     def drop(self, before: float, after: float) -> float:
         """How much worse the second score is."""

@@ -18,7 +18,7 @@ from otx_opt.entities.schema import Options
 from otx_opt.errors import InputError, unknown_name
 from otx_opt.task.cascading import Cascading
 from otx_opt.task.metric import Metric
-from otx_opt.task.raw_outputs import all_of
+from otx_opt.task.raw_outputs import all_of, one_or_all
 
 if TYPE_CHECKING:
     import openvino as ov
@@ -53,6 +53,10 @@ class Problem(ABC):
     """Training never crops to less than this share of an image's area."""
     takes_any_shape: ClassVar[bool] = True
     """False if `finish` works for one image of one size only."""
+    takes_batches: ClassVar[bool] = False
+    """True if it works for several images all the same."""
+    uses_labels: ClassVar[bool] = True
+    """False if a model is only ever compared with the original."""
 
     # What `otx-opt tasks --status` shows. The contract suite checks each entry.
     features: ClassVar[tuple[Feature, ...]] = ()
@@ -82,6 +86,15 @@ class Problem(ABC):
         """The dataset with its classes in the model's order. `known` holds the model's own names, if any."""
         return dataset
 
+    @classmethod
+    def own_target(cls, outputs: Outputs, description: Description, size: tuple[int, int]) -> Any:
+        """The original's answer for an image of this width and height, as a target. It stands in for a label."""
+        raise NotImplementedError
+
+    @classmethod
+    def takes_unlabelled(cls) -> bool:
+        return inspect.getattr_static(cls, "own_target") is not vars(Problem)["own_target"]
+
     def target_in(self, target: Any, region: Region) -> Any:
         """An image's target, for a training crop of it."""
         return target
@@ -96,6 +109,11 @@ class Problem(ABC):
     def known_models(cls) -> list[str]:
         """The specs that name a library's model, and so are safe to take from a stranger. The service takes these."""
         return []
+
+    @classmethod
+    def recognizes(cls, file: Path) -> bool:
+        """Whether an ONNX or IR file's metadata says that it is for this task."""
+        return False
 
     @abstractmethod
     def load_network(self, template: ModelTemplate, new_head: int | None = None) -> Network:
@@ -120,6 +138,17 @@ class Problem(ABC):
         """`finish` in PyTorch, for the formats that are exported from there."""
         return all_of(raw)
 
+    def output_names_of(self, network: Network) -> Sequence[str]:
+        return self.output_names
+
+    def as_given(self, network: Network, raw: Any) -> tuple[Tensor, ...]:
+        """For a model that came as a file: from the raw outputs to those of its `Network.interface`."""
+        return all_of(raw)
+
+    def from_given(self, network: Network, outputs: Sequence[Tensor]) -> Any:
+        """The way back, to raw outputs that `finish_tensors` makes the same of."""
+        return one_or_all(outputs)
+
     # Training
 
     @abstractmethod
@@ -129,6 +158,14 @@ class Problem(ABC):
         """Between raw outputs. The teacher's may come from a larger input."""
         first, *others = ((a - b).square().mean() for a, b in zip(all_of(outputs), all_of(teacher), strict=True))
         return sum(others, first)
+
+    def perturbed(self, network: Network, raw: Any, noise: Any) -> Any:
+        """Raw outputs with a small error. Pruning measures with it what they are sensitive to.
+
+        `noise` is standard normal, in their shapes.
+        """
+        pairs = zip(all_of(raw), all_of(noise), strict=True)
+        return one_or_all([each + 0.1 * each.std() * own for each, own in pairs])
 
     @classmethod
     def cascading(cls, label_schema: LabelSchemaEntity) -> Cascading | None:

@@ -19,10 +19,11 @@ from otx_opt.modifiers.distillation import Distil
 from otx_opt.modifiers.learning_rate import LearningRate
 from otx_opt.modifiers.pruning.least_squares import Regression
 from otx_opt.modifiers.quantization.linear_layers import multiply_adds
-from otx_opt.modifiers.quantization.post_training import WEIGHTED, quantize
+from otx_opt.modifiers.quantization.post_training import quantize
 from otx_opt.modifiers.student_training import return_free_memory, student_runner
 from otx_opt.network.head import Head
 from otx_opt.network.network import Network
+from otx_opt.network.programs.translation import WEIGHTED
 from otx_opt.network.resizing import closer_crop
 from otx_opt.runner.hook import Hook
 from otx_opt.runner.runner import Runner
@@ -118,7 +119,7 @@ class Borrower:
             for view in job.control.track("Asking the original", views, len(views))
         ]
         return self._cascading.head_targets(
-            torch.from_numpy(np.concatenate(answers)), [each.item.target for each in views]
+            torch.from_numpy(np.concatenate(answers)), [job.data.target_of(each.item) for each in views]
         )
 
     def _features(self, network: Network, head: str) -> Tensor:
@@ -143,7 +144,8 @@ class Borrower:
         held_out = torch.cat(batches[_HELD_OUT_EVERY - 1 :: _HELD_OUT_EVERY])
         weights, bias = fit([rows for place, rows in enumerate(batches, 1) if place % _HELD_OUT_EVERY])
         if len(held_out):
-            labels, rows = [self._views[row].item.target for row in held_out.tolist()], features[held_out]
+            labels = [self._job.data.target_of(self._views[row].item) for row in held_out.tolist()]
+            rows = features[held_out]
             published, fitted = (
                 self._job.metric.score(each.numpy(), labels) for each in (head.layer(rows), rows @ weights + bias)
             )

@@ -11,6 +11,7 @@ from onnx import helper
 from torch import Tensor, nn
 
 from otx_opt.entities.report import CascadeStage
+from otx_opt.network.conversion import appended
 from otx_opt.network.finishing import onnx_of
 from otx_opt.runtimes.ir import forget_raw_outputs
 from otx_opt.runtimes.onnxruntime import OnnxFile
@@ -46,14 +47,8 @@ def joined_irs(models: Sequence[ov.Model], stages: Sequence[CascadeStage], casca
     (image,), names, own = first.get_parameters(), first.output(0).names, first.output(0).node.input_value(0)
     if len(models) == 1:
         return ov.Model([own], [image])
-    example = torch.zeros(list(own.shape))
-    traced = torch.jit.trace(Decision(cascading, stages[0]), example, check_trace=False)
-    decision = ov.convert_model(traced, example_input=example, input=list(own.shape))
-    for reader in decision.get_parameters()[0].output(0).get_target_inputs():
-        reader.replace_source_output(own)
-    scores, is_sure = (each.node.input_value(0) for each in decision.outputs)
-    for each in (own, scores):
-        each.tensor.set_names(set())
+    scores, is_sure = appended(Decision(cascading, stages[0]), [own])
+    own.tensor.set_names(set())
 
     standing, rest = ops.parameter(own.shape, np.float32), joined_irs(models[1:], stages[1:], cascading)
     branch, early_exit = ops.if_op(is_sure), ov.Model([standing], [standing])

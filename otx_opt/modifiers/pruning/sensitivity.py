@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from otx_opt.task.raw_outputs import all_of, one_or_all
 
 Loss = Callable[[Any, Any], Tensor]
+"""From raw outputs, and noise in their shapes, to the harm of a small error that follows the noise."""
 
 
 class Seen(NamedTuple):
@@ -44,11 +45,9 @@ def observe(
             with torch.enable_grad():
                 final = all_of(module.eval()(images.requires_grad_()))
                 # A random change of the outputs, weighted by how much the task minds it.
-                nudged = [
-                    (each + 0.1 * each.std() * torch.randn(each.shape, generator=random)).detach() for each in final
-                ]
+                noise = [torch.randn(each.shape, generator=random) for each in final]
                 directions = torch.autograd.grad(
-                    loss(one_or_all(final), one_or_all(nudged)), final, materialize_grads=True
+                    loss(one_or_all(final), one_or_all(noise)), final, materialize_grads=True
                 )
                 root = (torch.cat([each.flatten(1) for each in directions], 1).norm(dim=1) + 1e-20).sqrt()
                 scaled = [each / root.view(-1, *[1] * (each.ndim - 1)) for each in directions]

@@ -149,8 +149,12 @@ class Shrinker:
         """The order is chosen on one half of the images and its harm measured on the other, to avoid overfitting."""
         module, count = self._start.module, max(self._images // (2 * _BATCH), 3)
         layers = {reader.layer for group in self.groups for reader in group.readers} | {*factorable}
-        loss = partial(self._job.problem.distillation_loss, self._start, temperature=self._options.distil.temperature)
         at_once = max(int(_STUDY_BYTES / self._start.activation_bytes()), 1)
+
+        def loss(raw: Any, noise: Any) -> torch.Tensor:
+            with torch.no_grad():
+                wrong = self._job.problem.perturbed(self._start, raw, noise)
+            return self._job.problem.distillation_loss(self._start, raw, wrong, self._options.distil.temperature)
 
         def seen_in(part: int) -> Iterator[dict[str, Seen]]:
             views = self._job.control.track(

@@ -50,8 +50,6 @@ class TuneQuantization(_Quantizing):
 class KeepFloatLayers(_Quantizing):
     """Puts back in float the layers that do the most harm for the time they save, until the budget holds."""
 
-    needs_openvino: ClassVar[bool] = True
-
     tries: PositiveInt = 4
     ranking_images: PositiveInt = 64
     """At most. A slow model is ranked on fewer."""

@@ -11,13 +11,15 @@ from functools import partial
 import numpy as np
 import openvino as ov
 
+from otx_opt.entities.quantization import QuantizationSettings
 from otx_opt.entities.report import Details
 from otx_opt.gate.gate import Origin, Proposal
 from otx_opt.job.job import Job
 from otx_opt.modifiers.quantization.partial_runs import PartialRuns
-from otx_opt.modifiers.quantization.post_training import WEIGHTED, float_graph
+from otx_opt.modifiers.quantization.post_training import float_graph, quantize, quantize_graph
 from otx_opt.modifiers.quantization.trials import best_trial
 from otx_opt.network.network import as_tensors
+from otx_opt.network.programs.translation import WEIGHTED
 from otx_opt.runtimes import timing
 from otx_opt.runtimes.base import Deployment
 from otx_opt.runtimes.openvino import OPENVINO, CompiledModel, layer_name
@@ -161,13 +163,21 @@ def keep_float_layers(job: Job, tries: int, ranking_images: int) -> None:
     if start is None:
         job.control.note("No layers were kept in float, because nothing had been quantized.")
         return
-    standings, quantized = job.gate.standings, job.gate.store.unfinished(start.name)
+    standings, settings = job.gate.standings, start.details.quantization or QuantizationSettings()
+    if job.runtime.runs_ir:
+        quantized = job.gate.store.unfinished(start.name)
+    else:  # the same layers are sensitive in any runtime, so OpenVINO ranks them
+        quantized = quantize_graph(job, job.network, float_graph(job, job.network), settings)
     rewiring = Rewiring(quantized, float_graph(job, job.network))
     harm = job.workspace.remember(f"harm-{start.name}", lambda: rank_layers(job, rewiring, quantized, ranking_images))
     harm_left = sum(harm.values()) - np.cumsum([0, *harm.values()])
 
     def propose(layers: list[str]) -> Proposal:
-        graph = rewiring.in_float(rewiring.nodes_of(layers))
+        if job.runtime.runs_ir:
+            graph = rewiring.in_float(rewiring.nodes_of(layers))
+        else:
+            in_float = {"float_layers": [layer_name([layer]) for layer in layers]}
+            graph = quantize(job, job.network, settings.model_copy(update=in_float))
         return Proposal(graph, job.network, f"{len(layers)} of {len(harm)} layers kept in float")
 
     last, count = start, 0

@@ -17,10 +17,9 @@ from otx_opt.modifiers.quantization.onnx_qdq import quantize_onnx
 from otx_opt.modifiers.quantization.scopes import unquantized_nodes
 from otx_opt.network.finishing import to_onnx
 from otx_opt.network.network import Network
+from otx_opt.network.programs.translation import WEIGHTED, feeding_layers
 from otx_opt.quiet import errors_only
 from otx_opt.runtimes.onnxruntime import OnnxFile
-
-WEIGHTED = ("Convolution", "GroupConvolution", "ConvolutionBackpropData", "MatMul")
 
 
 def is_transformer(graph: ov.Model, left_out: Collection[str] = ()) -> bool:
@@ -36,16 +35,17 @@ def is_transformer(graph: ov.Model, left_out: Collection[str] = ()) -> bool:
 def left_in_float(graph: ov.Model, form: LinearForm) -> set[str]:
     """The nodes that feed no INT8 layer, such as box decoding. INT8 saves nothing there, and can ruin scores."""
     kinds = {*WEIGHTED} - ({"MatMul"} if form == LinearForm.FLOAT else set())
-    feeding: set[ov.Node] = set()
-    for node in reversed(graph.get_ordered_ops()):
-        if node in feeding or node.get_type_name() in kinds:
-            feeding |= {node, *(value.node for value in node.input_values())}
+    feeding = feeding_layers(graph, kinds)
     return {
         node.get_friendly_name()
         for node in graph.get_ops()
         # A bias belongs to its layer.
         if node not in feeding
-        and not (node.get_type_name() == "Add" and node.input_value(0).node.get_type_name() in kinds)
+        and not (
+            node.get_type_name() == "Add"
+            and (layer := node.input_value(0).node) in feeding
+            and layer.get_type_name() in kinds
+        )
     }
 
 

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from otx_opt.entities.quantization import QuantizationSettings, Scope
 from otx_opt.entities.selectors import finds, refuse_unmatched, spellings
 from otx_opt.network.network import Network
+from otx_opt.network.programs.program import FILE_NODES
 from otx_opt.network.quantizers import QUANTIZERS
 from otx_opt.runtimes.openvino import layer_name
 
@@ -113,12 +114,15 @@ def _matches(entry: str, operation: Operation, module: nn.Module) -> bool:
     parts = operation.path.split(".") if operation.path else []
     paths = [".".join(parts[: depth + 1]) for depth in range(len(parts))]
     classes = [type(module.get_submodule(path)).__name__ for path in paths]
+    in_file = [name for path in paths for name in getattr(module.get_submodule(path), FILE_NODES, ())]
+    if entry in in_file:
+        return True
     if entry.startswith("re:"):
         # NNCF 2 named a call like ResNet/Sequential[layer1]/BasicBlock[0]/NNCFConv2d[conv1]/conv2d_0.
         kinds = [f"NNCF{kind}" if kind in ("Conv2d", "Linear") else kind for kind in classes]
         call = f"__{operation.name}__" if operation.name in _OPERATORS else operation.name
         old_name = "/".join([type(module).__name__, *map("{}[{}]".format, kinds, parts), f"{call}_0"])
-        return any(finds(entry[3:], name) for name in (old_name, *spellings(operation.path)))
+        return any(finds(entry[3:], name) for name in (old_name, *spellings(operation.path), *in_file))
     if "/" in entry:
         path, call = ".".join(re.findall(r"\[(.*?)\]", entry)), entry.rpartition("/")[2].rpartition("_")[0]
         return path in spellings(operation.path) and _plain(call) == operation.name

@@ -50,7 +50,7 @@ def best_int8(job: Job) -> tuple[Candidate | None, QuantizationSettings]:
 def judge_first(job: Job, settings: QuantizationSettings) -> None:
     if job.options.pot_parameters.preset == "Mixed":
         settings = settings.model_copy(update={"asymmetric_activations": True})
-    smoothed = " with SmoothQuant" if job.runtime.runs_ir and quantizes_attention(job) else ""
+    smoothed = " with SmoothQuant" if quantizes_attention(job) else ""
     _judge(job, "int8", None, settings, f"post-training INT8{smoothed}")
 
 
@@ -91,7 +91,8 @@ def _judge(job: Job, name: str, parent: str | None, settings: QuantizationSettin
 def _idle_settings(job: Job, trials: Mapping[str, QuantizationSettings]) -> set[str]:
     """Those that change nothing for the runtime or the kind of model at hand."""
     if not job.runtime.runs_ir:
-        return {"asymmetric_activations", "channel_ranges", "bias_correction", "smooth_quant_alpha"}
+        idle = {"asymmetric_activations", "channel_ranges", "bias_correction"}
+        return idle if quantizes_attention(job) else idle | {"smooth_quant_alpha"}
     idle = {"asymmetric_activations"} if quantizes_attention(job) else {"smooth_quant_alpha"}
     if sums_in_32_bits():
         idle.add("overflow_fix")

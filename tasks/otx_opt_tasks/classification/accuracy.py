@@ -35,7 +35,7 @@ class Accuracy(Metric):
 
     def deviation(self, original: np.ndarray, outputs: np.ndarray, targets: Sequence[int]) -> Deviation:
         original, outputs = as_logits(original), as_logits(outputs)
-        sharpness = calibration.sharpness(original, np.asarray(targets))
+        sharpness = calibration.sharpness(original[: len(targets)], np.asarray(targets))
 
         def chunks() -> Iterator[tuple[np.ndarray, np.ndarray]]:
             for start in range(0, len(original), _ROWS_AT_ONCE):
@@ -50,7 +50,7 @@ class Accuracy(Metric):
         scale = calibration.minimize(lambda scale: distances(scale).mean(), 0.25, 4)
         closest = min(distances(scale), distances(1), key=lambda each: each.mean())
         implied = [truth.max(1) - truth[np.arange(len(truth)), logits.argmax(1)] for truth, logits in chunks()]
-        weights = self._image_weights(targets)
+        weights = self._image_weights([*targets, *original[len(targets) :].argmax(1)])
         change = calibration.relative_change(*(each - each.mean(1, keepdims=True) for each in (original, outputs)))
         return Deviation(weights * closest, 100 * float((weights * np.concatenate(implied)).mean()), change=change)
 

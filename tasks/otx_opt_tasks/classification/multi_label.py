@@ -34,7 +34,7 @@ class AveragePrecision(Metric):
         truth = as_switches(targets, outputs.shape[1])
         present = truth.any(0)
         before, after = original[:, present], outputs[:, present]
-        chance = calibration.platt_scaling(before, truth[:, present])
+        chance = calibration.platt_scaling(before[: len(targets)], truth[:, present])
         costs = calibration.rank_cost(chance(before), chance(after)) / truth[:, present].mean(0)
         return Deviation(100 * costs.mean(1), change=calibration.relative_change(before, after))
 

@@ -8,13 +8,25 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from otx_opt import BaseTask, Cascading, DatasetEntity, InputError, LabelSchemaEntity, Metric, ModelTemplate, Outputs
+from otx_opt import (
+    BaseTask,
+    Cascading,
+    DatasetEntity,
+    InputError,
+    LabelSchemaEntity,
+    Metric,
+    ModelTemplate,
+    Outputs,
+    holds_only_images,
+    read_unlabelled,
+)
 from otx_opt_tasks.classification import datasets, multi_label
 from otx_opt_tasks.classification.accuracy import Accuracy, BalancedAccuracy, are_probabilities, as_logits
 from otx_opt_tasks.classification.cascading import ManyLabels, OneLabel
 from otx_opt_tasks.classification.named import named_dataset
 from otx_opt_tasks.classification.targets import in_model_order
 from otx_opt_tasks.common.calibration import sigmoid, softmax
+from otx_opt_tasks.common.ultralytics import metadata_of, task_of
 
 if TYPE_CHECKING:
     import openvino as ov
@@ -38,6 +50,8 @@ class ClassificationTask(BaseTask):
 
     @classmethod
     def read_dataset(cls, source: Any, labels: Path | None = None) -> DatasetEntity:
+        if holds_only_images(source):
+            return read_unlabelled(Path(source), labels)
         if isinstance(source, str | Path):
             return datasets.read_folder(Path(source), labels)
         return datasets.from_torch(source, labels)
@@ -49,6 +63,16 @@ class ClassificationTask(BaseTask):
     @classmethod
     def match_labels(cls, dataset: DatasetEntity, known: LabelSchemaEntity | None, classes: int) -> DatasetEntity:
         return in_model_order(dataset, known, classes)
+
+    @classmethod
+    def own_target(cls, outputs: Outputs, description: Description, size: tuple[int, int]) -> int | tuple[int, ...]:
+        if description.label_schema.multi_label:
+            return tuple(np.flatnonzero(outputs[0][0] > 0).tolist())
+        return int(outputs[0].argmax())
+
+    @classmethod
+    def recognizes(cls, file: Path) -> bool:
+        return task_of(metadata_of(file)) == cls.name
 
     @classmethod
     def known_models(cls) -> list[str]:
@@ -71,10 +95,10 @@ class ClassificationTask(BaseTask):
         if outputs.ndim != 2 or outputs.shape[1] < 2:
             raise InputError(
                 f"The model's output has the shape {outputs.shape}. A classifier gives one score for each of two or "
-                "more classes: (1, classes). For other models, see --task."
+                "more classes: (1, classes). For other models, see --task: `generic` takes any outputs."
             )
         self._ends_in_softmax = are_probabilities(outputs)
-        if self._ends_in_softmax:
+        if self._ends_in_softmax or network.architecture.get("last_step") == "softmax":
             network.key_notes.append("The model gives probabilities. The result gives their logarithms, as `logits`.")
         return outputs.shape[1]
 
@@ -93,6 +117,16 @@ class ClassificationTask(BaseTask):
         if last_step and last_step.get_type_name() == "Sigmoid":
             return (raw.logit(1e-7),)
         return (raw.clamp_min(_LEAST_PROBABILITY).log() if self._gives_probabilities(network) else raw,)
+
+    def as_given(self, network: Network, raw: Tensor) -> tuple[Tensor, ...]:
+        from otx_opt_tasks.common.activations import with_activation
+
+        return (with_activation(network, raw),)
+
+    def from_given(self, network: Network, outputs: Sequence[Tensor]) -> Tensor:
+        from otx_opt_tasks.common.activations import without_activation
+
+        return without_activation(network, outputs[0].reshape(len(outputs[0]), -1))
 
     def _gives_probabilities(self, network: Network) -> bool:
         return self._ends_in_softmax and not network.is_borrowed

@@ -7,7 +7,17 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from otx_opt import InputError, ModelTemplate, Network, load_weights, read_weights, without_prefix
+from otx_opt import (
+    ExportedNetwork,
+    InputError,
+    ModelTemplate,
+    Network,
+    load_weights,
+    module_of,
+    read_weights,
+    with_module,
+    without_prefix,
+)
 from otx_opt_tasks.common.sources import exported_file, never_run, own_copy, run_builder, split_spec
 
 State = dict[str, Tensor]
@@ -84,16 +94,18 @@ class OwnCode(Family):
 class Loader:
     families: Mapping[str, Family]
     """By the prefix of a spec. `python` also takes live modules."""
-    wrap: Callable[[nn.Module], nn.Module]
+    wrap: Callable[[nn.Module, Architecture], nn.Module]
     """Makes a library's model give the task's raw outputs. A wrapper holds it as `model`."""
-    load_exported: Callable[[Path], Network]
+    load_exported: Callable[[Path, tuple[int, int] | None], ExportedNetwork]
 
     def specs(self) -> list[str]:
         return [f"{kind}:{name}" for kind, family in self.families.items() for name in family.names()]
 
     def load(self, template: ModelTemplate, new_head: int | None) -> Network:
         if path := exported_file(template):
-            return self.load_exported(path)
+            exported = self.load_exported(path, template.input_size)
+            exported.example_outputs()  # refuses what OpenVINO cannot compile
+            return with_module(exported, lambda module: self._wrapped(module, exported.architecture))
         (kind, name), weights, notes = self._split(template.model), template.weights, list[str]()
         family, state = self.families[kind], read_weights(Path(weights), notes) if weights else None
         network = family.fitting(name, state, weights) if state else family.published(name, new_head)
@@ -102,24 +114,26 @@ class Loader:
             network.label_schema = None
         network.architecture["source"] = kind
         network.key_notes += notes
-        network.module = self._wrapped(network.module)
+        network.module = self._wrapped(network.module, network.architecture)
         network.untrained = [f"model.{name}" for name in network.untrained]
         return network
 
     def rebuild(self, architecture: Architecture, own_model: str | nn.Module | None) -> nn.Module:
+        if architecture.get("source") == "file":
+            return self._wrapped(module_of(architecture), architecture)
         kind, name = (architecture["source"], architecture["name"]) if own_model is None else self._split(own_model)
         if own_model is None and self.families[kind].is_code:
             raise never_run(name)
-        return self._wrapped(self.families[kind].build(architecture | {"name": name}))
+        return self._wrapped(self.families[kind].build(architecture | {"name": name}), architecture)
 
     def _split(self, model: object) -> tuple[str, Any]:
         return ("python", model) if isinstance(model, nn.Module) else split_spec(model, self.families)
 
-    def _wrapped(self, module: nn.Module) -> nn.Module:
+    def _wrapped(self, module: nn.Module, architecture: Architecture) -> nn.Module:
         for name, layer in list(module.named_modules()):
             if "FrozenBatchNorm" in type(layer).__name__:
                 module.set_submodule(name, _FrozenNorm(layer))
-        return self.wrap(module).float().cpu().eval()
+        return self.wrap(module, architecture).float().cpu().eval()
 
 
 class _FrozenNorm(nn.BatchNorm2d):

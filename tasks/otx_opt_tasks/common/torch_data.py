@@ -38,4 +38,4 @@ def read_pairs(
 
 
 def _image_at(dataset: Any, index: int) -> Any:
-    return dataset[index][0]
+    return item[0] if isinstance(item := dataset[index], tuple | list) else item

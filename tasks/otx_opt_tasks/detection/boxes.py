@@ -1,6 +1,6 @@
 """Boxes, with their corners as shares of the image's width and height."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -11,6 +11,12 @@ SCORE, LABEL = 4, 5
 _LEAST_VISIBLE = 0.3
 
 
+class Shape(Protocol):
+    """An object's mask or keypoints."""
+
+    def seen_in(self, region: Region) -> Self: ...
+
+
 class Box(NamedTuple):
     left: float
     top: float
@@ -19,6 +25,7 @@ class Box(NamedTuple):
     label: int
     crowd: bool = False
     """Neither finding it nor missing it counts. VOC calls that `difficult`."""
+    shape: Shape | None = None
 
 
 Objects = tuple[Box, ...]
@@ -40,10 +47,12 @@ def overlaps(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return shared / (areas(first)[:, None] + areas(second) - shared + 1e-12)
 
 
-def best_fits(detections: np.ndarray, truth: np.ndarray) -> np.ndarray:
-    """Each detection's IoU with the object that it finds, or 0. They come best first, and an object is found once."""
-    fits = overlaps(detections, truth) * (detections[:, None, LABEL] == truth[:, 4])
-    found = np.zeros(len(detections))
+def best_fits(fits: np.ndarray) -> np.ndarray:
+    """From each detection's IoU with each object, that with the one that it finds, or 0.
+
+    They come best first, and an object is found once.
+    """
+    fits, found = fits.copy(), np.zeros(len(fits))
     for row in np.flatnonzero((fits >= 0.5).any(1)):
         if fits[row].max() >= 0.5:
             found[row] = fits[row].max()
@@ -59,5 +68,5 @@ def seen_in(objects: Objects, region: Region) -> Objects:
         if areas(whole.clip(0, 1)) > _LEAST_VISIBLE * areas(whole):
             left, top, right, bottom = whole.clip(0, 1).tolist()
             left, right = (1 - right, 1 - left) if region.mirrored else (left, right)
-            seen.append(Box(left, top, right, bottom, box.label, box.crowd))
+            seen.append(Box(left, top, right, bottom, box.label, box.crowd, box.shape and box.shape.seen_in(region)))
     return tuple(seen)

@@ -2,22 +2,46 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from otx_opt import Deviation, Metric
 from otx_opt_tasks.common import calibration, sanity
-from otx_opt_tasks.detection.boxes import LABEL, SCORE, Objects, as_array, best_fits, overlaps
+from otx_opt_tasks.detection.boxes import LABEL, SCORE, Box, Objects, areas, as_array, best_fits, overlaps
 
 _LEAST_MAP50 = 1
-_MOST_DETECTIONS = 100  # of a class in an image, as COCO counts them
 _SAME_OBJECT = 0.3
 _DOUBT = 3**-0.5  # of a share that is spread evenly from 0 to twice its mean
 
 
 class MeanAveragePrecision(Metric):
+    """Of boxes. Masks and keypoints replace how well a detection fits an object, and another detection."""
+
+    most_detections = 100  # of a class in an image, as COCO counts them
+
     def __init__(self, name: str, thresholds: np.ndarray) -> None:
         self.name, self._thresholds = name, thresholds
+
+    def rows(self, outputs: np.ndarray) -> np.ndarray:
+        """The detections in the outputs of one image, or of many."""
+        return outputs
+
+    def fits(self, found: np.ndarray, objects: Objects) -> np.ndarray:
+        """For one image: how well each detection fits each object, from 0 to 1, whatever their classes."""
+        rows, boxes = real(self.rows(found)), np.array([box[:4] for box in objects]).reshape(-1, 4)
+        fits, is_crowd = overlaps(rows, boxes), np.array([box.crowd for box in objects], bool)
+        # With a crowd, what counts is the share of the detection that lies within it.
+        own, theirs = areas(rows)[:, None] + 1e-12, areas(boxes)
+        return np.where(is_crowd, fits * (own + theirs) / (1 + fits) / own, fits)
+
+    def likeness(self, before: np.ndarray, after: np.ndarray, ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
+        """As `fits`, for pairs of two models' detections in one image."""
+        return overlaps(self.rows(before)[ours], self.rows(after)[theirs]).diagonal()
+
+    def is_group(self, box: Box) -> bool:
+        """Whether any number of detections may find it."""
+        return box.crowd
 
     def score(self, outputs: np.ndarray, targets: Sequence[Objects]) -> float:
         return float(np.mean([score for _, score in self.class_scores(outputs, targets).values()] or 0))
@@ -29,27 +53,36 @@ class MeanAveragePrecision(Metric):
         if not images:
             return {}
 
-        def as_coco(records: list[dict[str, object]]) -> COCO:
+        def as_coco(records: Sequence[dict[str, Any]]) -> COCO:
             return COCO(
                 {
                     "images": [{"id": index} for index in range(len(targets))],
                     "categories": [{"id": label} for label in sorted(images)],
-                    "annotations": [record | {"id": number} for number, record in enumerate(records, 1)],
+                    "annotations": [record | {"id": number, "area": 1} for number, record in enumerate(records, 1)],
                 }
             )
 
+        fits = [self.fits(found, objects) for found, objects in zip(outputs, targets, strict=True)]
+        detections = [real(rows) for rows in self.rows(outputs)]
+
+        def fits_of(image: int, label: int) -> np.ndarray:
+            ours = np.flatnonzero(detections[image][:, LABEL] == label)[: self.most_detections]
+            return fits[image][ours][:, [box.label == label for box in targets[image]]].astype(float)
+
         truth = [
-            _record(index, box, box.label) | {"iscrowd": int(box.crowd)}
+            {"image_id": index, "category_id": box.label, "iscrowd": self.is_group(box), "num_keypoints": not box.crowd}
             for index, objects in enumerate(targets)
             for box in objects
         ]
         found = [
-            _record(index, row, int(row[LABEL])) | {"score": row[SCORE]}
-            for index, rows in enumerate(outputs)
-            for row in _real(rows).tolist()
+            {"image_id": index, "category_id": int(label), "score": score}
+            for index, rows in enumerate(detections)
+            for score, label in rows[:, SCORE:].tolist()
         ]
-        evaluation = COCOeval_faster(as_coco(truth), as_coco(found), "bbox", print_function=lambda *_: None)
-        evaluation.params.iouThrs, evaluation.params.maxDets = self._thresholds, [_MOST_DETECTIONS]
+        # Only its mode for keypoints can ignore an object that is no group. With our own fits, that suits all.
+        evaluation = COCOeval_faster(as_coco(truth), as_coco(found), "keypoints", print_function=lambda *_: None)
+        evaluation.computeOks = fits_of
+        evaluation.params.iouThrs, evaluation.params.maxDets = self._thresholds, [self.most_detections]
         evaluation.params.areaRng, evaluation.params.areaRngLbl = evaluation.params.areaRng[:1], ["all"]
         evaluation.evaluate()
         evaluation.accumulate()
@@ -67,7 +100,7 @@ class MeanAveragePrecision(Metric):
         """
         from scipy.optimize import linear_sum_assignment
 
-        scores, fits = _scores_and_fits(original, targets)
+        scores, fits = self.scores_and_fits(original[: len(targets)], targets)
         chance = calibration.platt_scaling(calibration.logit(scores), fits > 0)
         errors = np.quantile(1 - fits[fits > 0], np.linspace(0.02, 0.98, 25)) if fits.any() else np.zeros(1)
         counts = Counter(box.label for objects in targets for box in objects if not box.crowd)
@@ -78,7 +111,8 @@ class MeanAveragePrecision(Metric):
             low, high = self._thresholds[0] - 0.05, self._thresholds[-1] + 0.05
             return ((1 - np.hypot(errors, moves[:, None]) - low) / (high - low)).clip(0, 1).mean(1)
 
-        def cost(before: np.ndarray, after: np.ndarray) -> float:
+        def cost(first: np.ndarray, second: np.ndarray) -> float:
+            before, after = (real(self.rows(each)) for each in (first, second))
             p, q = (chance(calibration.logit(each[:, SCORE])) for each in (before, after))
             weights = [np.array([worth.get(label, 0) for label in each[:, LABEL]]) for each in (before, after)]
             fit = overlaps(before, after) * (before[:, None, LABEL] == after[:, LABEL])
@@ -89,33 +123,45 @@ class MeanAveragePrecision(Metric):
             partners[ours], new[theirs] = q[theirs], False
             ranks = weights[0] @ calibration.rank_cost(p, partners)
             ranks += weights[1][new] @ calibration.rank_cost(0 * q[new], q[new])
-            whole = credit(np.zeros(1))[0]
-            moves = weights[0][ours] @ (np.minimum(p, partners)[ours] * (whole - credit(1 - fit[ours, theirs])))
+            whole, moved = credit(np.zeros(1))[0], credit(1 - self.likeness(first, second, ours, theirs))
+            moves = weights[0][ours] @ (np.minimum(p, partners)[ours] * (whole - moved))
             return (whole * ranks + moves) / 2
 
-        costs = [cost(_real(a), _real(b)) for a, b in zip(original, outputs, strict=True)]
-        return Deviation(np.array(costs), doubt=_DOUBT)
+        return Deviation(np.array(list(map(cost, original, outputs))), doubt=_DOUBT)
 
     def check_labels(self, outputs: np.ndarray, targets: Sequence[Objects], labels: Sequence[str]) -> None:
-        answers, truth = _names_given(outputs, targets)
+        answers, truth = _names_given(self.rows(outputs), targets)
         if len(truth):
             sanity.check_not_swapped(answers, truth, labels)
 
     def check_baseline(self, outputs: np.ndarray, targets: Sequence[Objects], labels: Sequence[str]) -> None:
         self.check_labels(outputs, targets, labels)
-        score = MAP50.score(outputs, targets)
+        score = type(self)("", np.array([0.5])).score(outputs, targets)
         # With all classes shifted by one, objects are found but almost never named rightly.
-        if score < _LEAST_MAP50 or np.mean(np.equal(*_names_given(outputs, targets))) < 0.1:
+        if score < _LEAST_MAP50 or np.mean(np.equal(*_names_given(self.rows(outputs), targets))) < 0.1:
             raise sanity.no_better_than_chance(score, _LEAST_MAP50)
 
+    def scores_and_fits(self, outputs: np.ndarray, targets: Sequence[Objects]) -> tuple[np.ndarray, np.ndarray]:
+        """Of all detections but those that only find a crowd."""
+        scores, fits = [], []
+        for found, objects in zip(outputs, targets, strict=True):
+            rows, is_crowd = real(self.rows(found)), np.array([box.crowd for box in objects], bool)
+            own = self.fits(found, objects) * (rows[:, LABEL, None] == [box.label for box in objects])
+            fit = best_fits(own[:, ~is_crowd])
+            counted = (fit > 0) | (own[:, is_crowd] < 0.5).all(1)
+            scores.append(rows[counted, SCORE])
+            fits.append(fit[counted])
+        return np.concatenate(scores), np.concatenate(fits)
 
-MAP = MeanAveragePrecision("mAP", np.linspace(0.5, 0.95, 10))
-MAP50 = MeanAveragePrecision("mAP50", np.array([0.5]))
+
+STRICT_THRESHOLDS, LOOSE_THRESHOLDS = np.linspace(0.5, 0.95, 10), np.array([0.5])
+MAP = MeanAveragePrecision("mAP", STRICT_THRESHOLDS)
+MAP50 = MeanAveragePrecision("mAP50", LOOSE_THRESHOLDS)
 
 
 def best_threshold(outputs: np.ndarray, targets: Sequence[Objects]) -> float:
     """Halfway between the last score that the best F-measure keeps and the first that it drops."""
-    scores, fits = _scores_and_fits(outputs, targets)
+    scores, fits = MAP.scores_and_fits(outputs, targets)
     if not fits.any():
         return 0.5
     order = np.argsort(-scores)
@@ -129,7 +175,7 @@ def best_threshold(outputs: np.ndarray, targets: Sequence[Objects]) -> float:
 def _names_given(outputs: np.ndarray, targets: Sequence[Objects]) -> tuple[np.ndarray, np.ndarray]:
     """For each object that is found at all: the class of its best detection, and its own."""
     answers, truth = [], []
-    for rows, objects in zip(map(_real, outputs), map(as_array, targets), strict=True):
+    for rows, objects in zip(map(real, outputs), map(as_array, targets), strict=True):
         for fits, label in zip(overlaps(objects, rows), objects[:, 4], strict=True):
             if (fits >= 0.5).any():
                 answers.append(int(rows[(fits >= 0.5).argmax(), LABEL]))
@@ -137,27 +183,5 @@ def _names_given(outputs: np.ndarray, targets: Sequence[Objects]) -> tuple[np.nd
     return np.array(answers), np.array(truth)
 
 
-def _scores_and_fits(outputs: np.ndarray, targets: Sequence[Objects]) -> tuple[np.ndarray, np.ndarray]:
-    """Of all detections but those that only find a crowd."""
-    scores, fits = [], []
-    for rows, objects in zip(map(_real, outputs), targets, strict=True):
-        fit, counted = best_fits(rows, as_array(objects)), np.ones(len(rows), bool)
-        for box in objects:
-            if box.crowd:
-                centres = (rows[:, :2] + rows[:, 2:4]) / 2
-                inside = ((centres >= box[:2]) & (centres <= box[2:4])).all(1)
-                counted &= (fit > 0) | ~inside | (rows[:, LABEL] != box.label)
-        scores.append(rows[counted, SCORE])
-        fits.append(fit[counted])
-    return np.concatenate(scores), np.concatenate(fits)
-
-
-def _real(rows: np.ndarray) -> np.ndarray:
+def real(rows: np.ndarray) -> np.ndarray:
     return rows[rows[:, SCORE] > 0]
-
-
-def _record(image: int, corners: Sequence[float], label: int) -> dict[str, object]:
-    """IoU does not depend on the image's size, so shares serve as pixels."""
-    left, top, right, bottom = corners[:4]
-    width, height = right - left, bottom - top
-    return {"image_id": image, "category_id": label, "bbox": [left, top, width, height], "area": width * height}

@@ -4,15 +4,29 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from otx_opt import BaseTask, DatasetEntity, LabelSchemaEntity, Metric, ModelTemplate, Outputs, Region, some_of
+from otx_opt import (
+    BaseTask,
+    DatasetEntity,
+    LabelSchemaEntity,
+    Metric,
+    ModelTemplate,
+    Outputs,
+    Region,
+    holds_only_images,
+    read_unlabelled,
+    some_of,
+)
+from otx_opt_tasks.common.ultralytics import metadata_of, task_of
 from otx_opt_tasks.detection import datasets
-from otx_opt_tasks.detection.boxes import LABEL, SCORE, Objects, seen_in
+from otx_opt_tasks.detection.boxes import LABEL, SCORE, Box, Objects, Shape, areas, seen_in
+from otx_opt_tasks.detection.datasets.shapes import ShapeReader
 from otx_opt_tasks.detection.metrics import MAP, MAP50, best_threshold
 
 if TYPE_CHECKING:
@@ -20,24 +34,35 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
     from otx_opt import Description, Network
+    from otx_opt_tasks.common.families import Loader
+
+_DOUBTFUL_SCORE, _SURE_SCORE = 0.15, 0.4
 
 
 class DetectionTask(BaseTask):
     """Object detection, scored by COCO's mAP."""
 
     name = "detection"
+    kind: ClassVar[str] = "detection"
+    """Of its models and labels. A plugin that extends a built-in task keeps this."""
+    script_shapes = ""
+    """Lines of predict.py that add to each object that is `found`."""
+    shapes: ClassVar[ShapeReader | None] = None
     domain = "DETECTION"
-    output_names = ("boxes", "labels")
+    output_names: ClassVar[tuple[str, ...]] = ("boxes", "labels")
     needs_whole_image = True
     smallest_crop = 0.6  # a detector knows its objects at the sizes that they have
     takes_any_shape = False
+    takes_batches = True
     features = ("training", "sparsification", "checkpoints", "logging")
-    dataset_layouts = ("COCO", "Pascal VOC", "YOLO", "CSV")
+    dataset_layouts: ClassVar[tuple[str, ...]] = ("COCO", "Pascal VOC", "YOLO", "CSV")
     export_formats = ("openvino", "onnx", "torchscript", "torch_export")
 
     @classmethod
     def read_dataset(cls, source: Any, labels: Path | None = None) -> DatasetEntity:
-        return datasets.read(source, labels)
+        if holds_only_images(source):
+            return read_unlabelled(Path(source), labels)
+        return datasets.read(source, labels, cls.shapes)
 
     @classmethod
     def match_labels(cls, dataset: DatasetEntity, known: LabelSchemaEntity | None, classes: int) -> DatasetEntity:
@@ -50,44 +75,61 @@ class DetectionTask(BaseTask):
         return {box.label for box in target}
 
     @classmethod
-    def known_models(cls) -> list[str]:
-        from otx_opt_tasks.detection.models import LOADER
+    def own_target(cls, outputs: Outputs, description: Description, size: tuple[int, int]) -> Objects:
+        """What the original is sure of must be found. What it doubts may be found or not."""
+        rows = detections_in(outputs, description)
+        places = np.flatnonzero((rows[:, SCORE] > _DOUBTFUL_SCORE) & (areas(rows) > 0))
+        shapes = cls.shapes_in(outputs, description, size, places)
+        return tuple(
+            Box(left, top, right, bottom, int(label), score < _SURE_SCORE, shape)
+            for (left, top, right, bottom, score, label), shape in zip(rows[places].tolist(), shapes, strict=True)
+        )
 
-        return LOADER.specs()
+    @classmethod
+    def shapes_in(
+        cls, outputs: Outputs, description: Description, size: tuple[int, int], places: np.ndarray
+    ) -> Sequence[Shape | None]:
+        """Of the detections at these places."""
+        return [None] * len(places)
+
+    @classmethod
+    def recognizes(cls, file: Path) -> bool:
+        return task_of(metadata_of(file)) == cls.name
+
+    @classmethod
+    def known_models(cls) -> list[str]:
+        return _loader(cls).specs()
 
     def load_network(self, template: ModelTemplate, new_head: int | None = None) -> Network:
-        from otx_opt_tasks.detection.models import LOADER
-
-        return LOADER.load(template, new_head)
+        return _loader(type(self)).load(template, new_head)
 
     def rebuild_module(self, architecture: dict[str, Any], own_model: str | nn.Module | None) -> nn.Module:
-        from otx_opt_tasks.detection.models import LOADER
-
-        return LOADER.rebuild(architecture, own_model)
+        return _loader(type(self)).rebuild(architecture, own_model)
 
     def count_classes(self, network: Network) -> int:
-        from otx_opt_tasks.detection.models import count_classes
+        return _detector(network).count_classes(network)
 
-        return count_classes(network)
+    def finish(self, network: Network, raw: Any) -> list[ov.Output]:
+        return network.continued(raw, partial(self.finish_tensors, network))
 
-    def finish(self, network: Network, raw: ov.Output) -> list[ov.Output]:
-        from otx_opt_tasks.detection.models.graphs import boxes_and_labels
+    def finish_tensors(self, network: Network, raw: Any) -> tuple[Tensor, ...]:
+        return _detector(network).detections(raw, network.preprocessing.input_size)
 
-        return boxes_and_labels(network, raw)
+    def as_given(self, network: Network, raw: Any) -> tuple[Tensor, ...]:
+        return _detector(network).as_given(raw, network)
 
-    def finish_tensors(self, network: Network, raw: Tensor) -> tuple[Tensor, ...]:
-        detector: Any = network.module
-        return detector.detections(raw, network.preprocessing.input_size)
+    def from_given(self, network: Network, outputs: Sequence[Tensor]) -> Any:
+        return _detector(network).from_given(outputs, network)
 
-    def loss(self, network: Network, outputs: Tensor, targets: Sequence[Objects]) -> Tensor:
-        detector: Any = network.module
-        return detector.loss(outputs, targets, network.working_size)
+    def loss(self, network: Network, outputs: Any, targets: Sequence[Objects]) -> Tensor:
+        return _detector(network).loss(outputs, targets, network)
 
-    def distillation_loss(self, network: Network, outputs: Tensor, teacher: Tensor, temperature: float) -> Tensor:
-        detector: Any = network.module
-        if not network.is_editable:  # an exported file gives only its final detections
-            return (outputs - teacher)[..., SCORE].square().sum() / len(outputs)
-        return detector.distillation_loss(outputs, teacher)
+    def distillation_loss(self, network: Network, outputs: Any, teacher: Any, temperature: float) -> Tensor:
+        return _detector(network).distillation_loss(outputs, teacher, network)
+
+    def perturbed(self, network: Network, raw: Any, noise: Any) -> Any:
+        own = getattr(network.module, "perturbed", None)
+        return own(raw, noise) if own else super().perturbed(network, raw, noise)
 
     @classmethod
     def metrics(cls, label_schema: LabelSchemaEntity) -> Sequence[Metric]:
@@ -98,15 +140,15 @@ class DetectionTask(BaseTask):
         (height, width), boxes = description.preprocessing.input_size, np.array(outputs[0])
         boxes[..., :4] *= (shown.right - shown.left, shown.bottom - shown.top) * 2
         boxes[..., :4] += (shown.left * width, shown.top * height) * 2
-        return boxes, outputs[1]
+        return boxes, *outputs[1:]
 
     @classmethod
     def summarize(cls, outputs: Iterable[Outputs], targets: Sequence[Any], description: Description) -> np.ndarray:
-        return np.stack([_detections(each, description) for each in outputs])
+        return np.stack([detections_in(each, description) for each in outputs])
 
     @classmethod
     def tune(cls, outputs: np.ndarray, targets: Sequence[Objects]) -> dict[str, float]:
-        return {"confidence_threshold": best_threshold(outputs, targets)}
+        return {"confidence_threshold": best_threshold(outputs["rows"] if outputs.dtype.names else outputs, targets)}
 
     @classmethod
     def model_info(cls, description: Description) -> dict[str, str]:
@@ -114,7 +156,7 @@ class DetectionTask(BaseTask):
 
     @classmethod
     def decode(cls, outputs: Outputs, description: Description, size: tuple[int, int]) -> dict[str, Any]:
-        rows, names = _detections(outputs, description), description.label_schema.names
+        rows, names = detections_in(outputs, description), description.label_schema.names
         return {
             "objects": [
                 {
@@ -128,13 +170,19 @@ class DetectionTask(BaseTask):
 
     @classmethod
     def script_decoding(cls, description: Description) -> str:
-        return """
+        return (
+            """
             rows, labels, (left, top, width, height) = outputs[0][0], outputs[1][0], boxed
             shares = (rows[:, :4] / (STEPS["input_size"][::-1] * 2) - (left, top) * 2) / ((width, height) * 2)
             boxes = (shares.clip(0, 1) * (image.size * 2)).round(1).tolist()
             kept = np.flatnonzero(rows[:, 4] > INFO["settings"]["confidence_threshold"])
-            return {"objects": [{"label": NAMES[labels[i]], "score": float(rows[i, 4]), "box": boxes[i]} for i in kept]}
+            found = [{"label": NAMES[labels[i]], "score": float(rows[i, 4]), "box": boxes[i]} for i in kept]
+        """.rstrip(" ")
+            + cls.script_shapes
+            + """
+            return {"objects": found}
         """
+        )
 
     @classmethod
     def caption(cls, prediction: dict[str, Any]) -> str:
@@ -153,7 +201,19 @@ class DetectionTask(BaseTask):
         return drawn
 
 
-def _detections(outputs: Outputs, description: Description) -> np.ndarray:
+def _loader(task: type[DetectionTask]) -> Loader:
+    from otx_opt_tasks.detection.models import loader_for
+
+    return loader_for(task.kind)
+
+
+def _detector(network: Network) -> Any:
+    from otx_opt_tasks.detection.models import detector_of
+
+    return detector_of(network)
+
+
+def detections_in(outputs: Outputs, description: Description) -> np.ndarray:
     """From `boxes` and `labels`, which come best first."""
     height, width = description.preprocessing.input_size
     rows = np.column_stack([outputs[0][0] / (width, height, width, height, 1), outputs[1][0]]).astype(np.float32)

@@ -1,6 +1,7 @@
 """Masks, by reference: each is read when it is needed, and then let go."""
 
 import hashlib
+import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -32,6 +33,12 @@ class Mask:
         values = tuple(np.flatnonzero(np.bincount(stored.ravel())).tolist())
         return cls(read, values, values, hashlib.sha256(stored.tobytes()).hexdigest()[:16])
 
+    @classmethod
+    def holding(cls, classes: np.ndarray) -> "Mask":
+        """One that has no file, and so stays in memory, packed."""
+        packed, shape = zlib.compress(classes.astype(np.int16).tobytes(), 1), classes.shape
+        return cls.of(lambda: np.frombuffer(zlib.decompress(packed), np.int16).reshape(shape), classes)
+
     def load(self, size: tuple[int, int] | None = None) -> np.ndarray:
         """The class of each pixel of the region, at this height and width or else at its own."""
         stored = self.read()
@@ -39,9 +46,13 @@ class Mask:
         table[list(self.values)] = self.classes
         if not size:
             return table[stored]
-        down, across = _shares(size, self.region)
-        is_padding = (np.abs(down - 0.5) > 0.5)[:, None] | (np.abs(across - 0.5) > 0.5)
-        return np.where(is_padding, np.int16(IGNORED), table[resampled(stored, size, self.region)])
+        return np.where(shown_part(size, self.region), table[resampled(stored, size, self.region)], np.int16(IGNORED))
+
+
+def shown_part(size: tuple[int, int], region: Region) -> np.ndarray:
+    """For each pixel of the region at this height and width, whether it is image and not padding."""
+    down, across = _shares(size, region)
+    return (np.abs(down - 0.5) <= 0.5)[:, None] & (np.abs(across - 0.5) <= 0.5)
 
 
 def resampled(values: np.ndarray, size: tuple[int, int], region: Region = Region()) -> np.ndarray:  # noqa: B008

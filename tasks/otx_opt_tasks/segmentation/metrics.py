@@ -46,16 +46,16 @@ class MeanIoU(Metric):
 
     def deviation(self, original: np.ndarray, outputs: np.ndarray, targets: Sequence[Mask]) -> Deviation:
         """As for a classifier of pixels, where a mistake costs more the rarer its classes are."""
-        counted = original["truth"] != IGNORED
-        if not counted.any():
+        counted, labelled = original["truth"] != IGNORED, original[: len(targets)]
+        if not (known := int(counted[: len(targets)].sum())):
             return Deviation(np.zeros(len(original)))
         before, after = (each["logits"][counted].astype(np.float32) for each in (original, outputs))
-        sharpness = calibration.sharpness(before, original["truth"][counted])
+        sharpness = calibration.sharpness(before[:known], original["truth"][counted][:known])
         p, q = (calibration.softmax(sharpness * each) for each in (before, after))
 
         # A wrong pixel shrinks one class's intersection, and widens another's union.
-        iou, present = _iou(original), original["true"].any(0)
-        union = np.maximum(_union(original), 1) / original["true"].sum()
+        iou, present = _iou(labelled), labelled["true"].any(0)
+        union = np.maximum(_union(labelled), 1) / labelled["true"].sum()
         steepness = (self._from_iou(iou + 1e-4) - self._from_iou(iou)) / 1e-4
         worth = 100 * present * steepness / (union * present.sum() * counted.sum())
         distances = np.zeros(counted.shape)

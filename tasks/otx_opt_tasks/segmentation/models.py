@@ -6,15 +6,14 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import openvino as ov
 import openvino.opset13 as ops
 import torch
 from torch import Tensor, nn
 from torchvision import models
 
-from otx_opt import InputError, LabelSchemaEntity, Network, Preprocessing, unknown_name
+from otx_opt import ExportedNetwork, InputError, LabelSchemaEntity, Network, Preprocessing, unknown_name
 from otx_opt_tasks.common import sources
-from otx_opt_tasks.common.exported import load_exported, only_output
+from otx_opt_tasks.common.exported import ModelFile, Reading, before_activation, load_exported, only_output
 from otx_opt_tasks.common.families import (
     ANY_SIZE,
     Architecture,
@@ -26,6 +25,7 @@ from otx_opt_tasks.common.families import (
     needs_training,
     tensor_ending,
 )
+from otx_opt_tasks.common.hf_processor import follow_processor
 
 # smp's encoders that are normalized in another way. The library itself would ask the hub.
 _NOT_IMAGENETS = {
@@ -153,6 +153,45 @@ class Smp(Family):
         return Network(module, preprocessing, architecture, shorter_side=ANY_SIZE)
 
 
+class HuggingFace(Family):
+    """SegFormer, UPerNet, DPT and the others that give a map of logits."""
+
+    def published(self, name: str, new_head: int | None) -> Network:
+        return self._network(name, None, f"hf:{name}", is_trained=not new_head)
+
+    def fitting(self, name: str, state: State, source: object) -> Network:
+        return self._network(name, state, source, is_trained=True)
+
+    def build(self, architecture: Architecture) -> nn.Module:
+        config = sources.stored_hf_config(architecture["config"])
+        config.num_labels = architecture["classes"]
+        builder = sources.import_transformers().AutoModelForSemanticSegmentation
+        return builder.from_config(config, trust_remote_code=False)
+
+    def _network(self, name: str, state: State | None, source: object, *, is_trained: bool) -> Network:
+        transformers = sources.import_transformers()
+        with sources.fetching(f"hf:{name}"):
+            config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+            processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+            if not (builder := transformers.MODEL_FOR_SEMANTIC_SEGMENTATION_MAPPING.get(type(config), None)):
+                raise InputError(f"hf:{name} is a {config.model_type} model, not a semantic segmenter like SegFormer.")
+            if state and (heads := [key for key in state if re.search(r"(classifier|head)\S*weight$", key)]):
+                config.num_labels = len(state[next((key for key in heads if "head.classifier." in key), heads[-1])])
+            # Only the library's loader knows the older names that some layers are saved under.
+            module, loading = builder.from_pretrained(
+                None if state else name, config=config, state_dict=state, output_loading_info=True
+            )
+        missing = sorted(key for key in loading["missing_keys"] if "num_batches_tracked" not in key)
+        if missing and is_trained:
+            if not state:
+                raise needs_training(f"hf:{name}")
+            raise InputError(f"{source} has no weights for {missing[0]}, so it is not this segmenter, trained.")
+        architecture = {"name": name, "classes": config.num_labels, "config": config.to_json_string(use_diff=False)}
+        network = Network(module, Preprocessing(), architecture, sources.hf_labels(config))
+        network.untrained = sorted({key.partition(".")[0] for key in missing})
+        return follow_processor(network, processor)
+
+
 def _import_smp() -> Any:
     try:
         import segmentation_models_pytorch
@@ -167,24 +206,24 @@ def _own_network(module: nn.Module) -> Network:
     return Network(module, Preprocessing(), has_own_preprocessing=False, shorter_side=ANY_SIZE)
 
 
-def _exported_logits(graph: ov.Model, path: Path, _size: object) -> ov.Output:
-    logits = only_output(graph, path, "output")
-    if logits.partial_shape.rank == 4 and logits.partial_shape[1] == 1 and logits.element_type.is_real():
-        if logits.node.get_type_name() == "Sigmoid":
-            logits = logits.node.input_value(0)
-        return ops.pad(logits, [0, 1, 0, 0], [0] * 4, "constant").output(0)
+def _exported_logits(file: ModelFile) -> Reading:
+    logits, last_step = before_activation(given := only_output(file, "output"))
     if logits.partial_shape.rank != 4 or not logits.element_type.is_real():
-        raise InputError(f"{path} gives {logits.partial_shape}. Export it without its argmax, as (1, classes, H, W).")
-    return logits.node.input_value(0) if logits.node.get_type_name() == "Softmax" else logits
+        raise file.misfit("A segmenter gives (1, classes, H, W), or the argmax of that.")
+    if is_single := logits.partial_shape[1] == 1:
+        logits = ops.pad(logits, [0, 1, 0, 0], [0] * 4, "constant").output(0)
+    return Reading([logits], [given], {"last_step": last_step, "is_single": is_single})
 
 
-def _load_exported(path: Path) -> Network:
-    network = load_exported(path, _exported_logits)
+def _load_exported(path: Path, size: tuple[int, int] | None) -> ExportedNetwork:
+    network = load_exported(path, size, "segmentation", _exported_logits)
     if (known := network.label_schema) and len(known.labels) == network.output_shape()[1] - 1:
         network.label_schema = LabelSchemaEntity.from_labels(["background", *known.names])  # Model API leaves it out
     return network
 
 
 LOADER = Loader(
-    {"torchvision": Torchvision(), "smp": Smp(), "python": OwnCode(_own_network)}, Segmenter, _load_exported
+    {"torchvision": Torchvision(), "smp": Smp(), "hf": HuggingFace(), "python": OwnCode(_own_network)},
+    lambda module, _: Segmenter(module),
+    _load_exported,
 )

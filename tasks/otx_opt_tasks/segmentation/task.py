@@ -21,9 +21,12 @@ from otx_opt import (
     Options,
     Outputs,
     Region,
+    holds_only_images,
     model_api_labels,
+    read_unlabelled,
     some_of,
 )
+from otx_opt_tasks.common.ultralytics import metadata_of, task_of
 from otx_opt_tasks.segmentation import datasets, metrics
 from otx_opt_tasks.segmentation.masks import Mask, resampled
 
@@ -52,6 +55,8 @@ class SegmentationTask(BaseTask):
 
     @classmethod
     def read_dataset(cls, source: Any, labels: Path | None = None) -> DatasetEntity:
+        if holds_only_images(source):
+            return read_unlabelled(Path(source), labels)
         return datasets.read(source, labels)
 
     @classmethod
@@ -61,6 +66,14 @@ class SegmentationTask(BaseTask):
     @classmethod
     def match_labels(cls, dataset: DatasetEntity, known: LabelSchemaEntity | None, classes: int) -> DatasetEntity:
         return datasets.in_model_order(dataset, known, classes)
+
+    @classmethod
+    def own_target(cls, outputs: Outputs, description: Description, size: tuple[int, int]) -> Mask:
+        return Mask.holding(outputs[0][0].argmax(0))
+
+    @classmethod
+    def recognizes(cls, file: Path) -> bool:
+        return task_of(metadata_of(file)) == cls.name
 
     def target_in(self, target: Mask, region: Region) -> Mask:
         return replace(target, region=region)
@@ -87,9 +100,26 @@ class SegmentationTask(BaseTask):
         from otx_opt_tasks.segmentation.models import undo_own_activation
 
         if len(shape := network.output_shape()) != 4:
-            raise InputError(f"The model's output has the shape {shape}. A segmenter gives (1, classes, H, W).")
+            raise InputError(
+                f"The model's output has the shape {shape}. A segmenter gives (1, classes, H, W). "
+                "The task `generic` takes any outputs."
+            )
         undo_own_activation(network)
         return shape[1]
+
+    def as_given(self, network: Network, raw: Tensor) -> tuple[Tensor, ...]:
+        from otx_opt_tasks.common.activations import with_activation
+
+        return (with_activation(network, raw[:, 1:] if network.architecture["is_single"] else raw),)
+
+    def from_given(self, network: Network, outputs: Sequence[Tensor]) -> Tensor:
+        from torch.nn.functional import pad
+
+        from otx_opt_tasks.common.activations import without_activation
+
+        logits = without_activation(network, outputs[0])
+        logits = logits.reshape(len(logits), -1, *logits.shape[-2:])
+        return pad(logits, (0, 0, 0, 0, 1, 0)) if network.architecture["is_single"] else logits
 
     def loss(self, network: Network, outputs: Tensor, targets: Sequence[Mask]) -> Tensor:
         from otx_opt_tasks.segmentation.losses import label_loss

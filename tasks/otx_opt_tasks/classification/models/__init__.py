@@ -2,26 +2,27 @@
 
 from collections.abc import Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-import openvino as ov
 import openvino.opset13 as ops
 from torch import nn
 
 from otx_opt_tasks.classification.models.families import HuggingFace, OpenMMLab, Python, Timm, Torchvision
-from otx_opt_tasks.common.exported import load_exported, only_output
+from otx_opt_tasks.common.exported import ModelFile, Reading, before_activation, load_exported, only_output
 from otx_opt_tasks.common.families import Loader
 
 
-def _exported_scores(graph: ov.Model, path: Path, _size: object) -> ov.Output:
+def _exported_scores(file: ModelFile) -> Reading:
     """Some models end in (N, C, 1, 1)."""
-    scores = only_output(graph, path, "logits")
-    is_image = scores.partial_shape.rank == 4 and list(scores.partial_shape)[2:] == [1, 1]
-    return ops.squeeze(scores, [2, 3]).output(0) if is_image else scores
+    logits, last_step = before_activation(given := only_output(file, "logits"))
+    if logits.partial_shape.rank == 4 and list(logits.partial_shape)[2:] == [1, 1]:
+        logits = ops.squeeze(logits, [2, 3]).output(0)
+    if logits.partial_shape.rank != 2:
+        raise file.misfit("A classifier gives (1, classes). For other models, see --task.")
+    return Reading([logits], [given], {"last_step": last_step})
 
 
-def _giving_logits(module: nn.Module) -> nn.Module:
+def _giving_logits(module: nn.Module, _architecture: object) -> nn.Module:
     """By a hook, so that its tensors keep their names."""
     module.register_forward_hook(_logits_only)
     return module
@@ -37,5 +38,5 @@ def _logits_only(_module: nn.Module, _inputs: object, outputs: Any) -> Any:
 LOADER = Loader(
     {"timm": Timm(), "torchvision": Torchvision(), "hf": HuggingFace(), "mm": OpenMMLab(), "python": Python()},
     _giving_logits,
-    partial(load_exported, raw_outputs=_exported_scores),
+    partial(load_exported, task="classification", read=_exported_scores),
 )

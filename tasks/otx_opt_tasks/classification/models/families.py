@@ -77,7 +77,7 @@ class Timm(Classifiers):
             if pretrained and not training:
                 raise needs_training(f"timm:{name}")
             module.reset_classifier(1)
-        return Network(module, _timm_preprocessing(module), {"name": name}, labels)
+        return Network(module, timm_preprocessing(module), {"name": name}, labels)
 
 
 class Torchvision(Classifiers):
@@ -163,7 +163,7 @@ class Python(Classifiers):
     is_code = True
 
     def network(self, name: Any, *, pretrained: bool, training: bool = False) -> Network:
-        return OwnCode(_own_network).published(name, None)
+        return OwnCode(own_network).published(name, None)
 
 
 class OpenMMLab(Classifiers):
@@ -175,9 +175,9 @@ class OpenMMLab(Classifiers):
         return build_from_config(name)
 
 
-def _own_network(module: nn.Module) -> Network:
+def own_network(module: nn.Module) -> Network:
     if hasattr(module, "pretrained_cfg"):
-        return Network(module, _timm_preprocessing(module), takes_unknown_size=True)
+        return Network(module, timm_preprocessing(module), takes_unknown_size=True)
     steps = Preprocessing(mean=(0.449,), std=(0.226,)) if _is_grey(module) else Preprocessing()
     return Network(module, steps, has_own_preprocessing=False, takes_unknown_size=True)
 
@@ -186,7 +186,7 @@ def _is_grey(module: nn.Module) -> bool:
     return next((layer.in_channels == 1 for layer in module.modules() if isinstance(layer, nn.Conv2d)), False)
 
 
-def _timm_preprocessing(module: nn.Module) -> Preprocessing:
+def timm_preprocessing(module: nn.Module) -> Preprocessing:
     from timm.data import resolve_model_data_config
 
     # That config is of the published weights, and knows nothing of `img_size` and `in_chans`.

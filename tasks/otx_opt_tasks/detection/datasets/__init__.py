@@ -12,16 +12,21 @@ from otx_opt_tasks.common import labels
 from otx_opt_tasks.common.torch_data import read_pairs
 from otx_opt_tasks.detection.boxes import Box, Objects
 from otx_opt_tasks.detection.datasets import coco, table, voc, yolo
+from otx_opt_tasks.detection.datasets.shapes import ShapeReader
 
 _LAYOUTS = {"COCO": coco, "Pascal VOC": voc, "YOLO": yolo, "CSV": table}
 _VALID = (
     "Valid: COCO (JSON files with boxes), Pascal VOC (an XML file for each image), YOLO (data.yaml, and a text "
     "file for each image), or a CSV file with the columns image, label, xmin, ymin, xmax and ymax."
 )
+_UNLABELLED = "To do without labels, give the folder as --unlabelled."
 
 
-def read(source: Any, labels_file: Path | None) -> DatasetEntity:
-    dataset = _read_folder(DataFolder(Path(source))) if isinstance(source, str | Path) else _from_torch(source)
+def read(source: Any, labels_file: Path | None, shapes: ShapeReader | None = None) -> DatasetEntity:
+    is_folder = isinstance(source, str | Path)
+    dataset = _read_folder(DataFolder(Path(source)), shapes) if is_folder else _from_torch(source, shapes)
+    if shapes and _used(dataset) and not (dataset := _with_shapes(dataset, shapes)).has_labels:
+        return dataset
     used = _used(dataset)
     if not used:
         raise InputError(f"{dataset.folder or 'The dataset'} has no boxes. {_VALID}")
@@ -66,22 +71,40 @@ def in_model_order(dataset: DatasetEntity, known: LabelSchemaEntity | None, clas
     return _moved(dataset, places, labels.completed(names, known, classes))
 
 
-def _read_folder(folder: DataFolder) -> DatasetEntity:
+def _with_shapes(dataset: DatasetEntity, shapes: ShapeReader) -> DatasetEntity:
+    """An object that has only a box need not be found."""
+    boxes = [box for item in dataset for box in item.target]
+    if not any(shapes.counts(box.shape) for box in boxes):
+        note = f"The data has boxes, but no {shapes.noun}."
+        return DatasetEntity([replace(item, target=None) for item in dataset], folder=dataset.folder, notes=[note])
+    if bare := sum(box.shape is None for box in boxes):
+        dataset.notes.append(f"{bare} of the {len(boxes)} objects have no {shapes.noun}, and are not scored.")
+    items = [
+        replace(
+            item, target=tuple(box if shapes.counts(box.shape) else box._replace(crowd=True) for box in item.target)
+        )
+        for item in dataset
+    ]
+    return replace(dataset, items=items)
+
+
+def _read_folder(folder: DataFolder, shapes: ShapeReader | None) -> DatasetEntity:
     # Passing over such a file would lose a split, or the names of the classes.
     if empty := [path for path in folder.with_suffix(".json", ".yaml", ".yml") if not path.stat().st_size]:
         raise InputError(f"{empty[0]} is empty. Export it again, or delete it.")
     found = {name: files for name, layout in _LAYOUTS.items() if (files := layout.files_in(folder))}
+    found |= {"COCO": coco.files_in(folder, shapes)} if shapes and "COCO" in found else {}
     found = {name: files for name, files in found.items() if folder.chosen in files} or found
     if not found:
-        raise InputError(f"No boxes were found. {folder.contents()} {_VALID}")
+        raise InputError(f"No boxes were found. {folder.contents()} {_VALID} {_UNLABELLED}")
     if len(found) > 1:
         kinds = " and ".join(f"{name} ({folder.listing(files[:1])})" for name, files in found.items())
         raise InputError(f"{folder.root} holds boxes in several layouts: {kinds}. Name one of these files as --data.")
     ((name, files),) = found.items()
-    return _LAYOUTS[name].read(folder, files)
+    return _LAYOUTS[name].read(folder, files, *[shapes] * (name in ("COCO", "YOLO")))
 
 
-def _from_torch(source: Any) -> DatasetEntity:
+def _from_torch(source: Any, shapes: ShapeReader | None) -> DatasetEntity:
     """As torchvision has it: each target maps `boxes` to corners in pixels, and `labels` to the model's indices."""
 
     def objects_at(dataset: Any, index: int) -> Objects:
@@ -90,9 +113,16 @@ def _from_torch(source: Any) -> DatasetEntity:
         size = picture.shape[:0:-1] if isinstance(picture, np.ndarray) else picture.size
         corners = (np.asarray(target["boxes"], float).reshape(-1, 4) / (size * 2)).clip(0, 1).tolist()
         crowds = target.get("iscrowd", [0] * len(corners))
+        more = target.get(shapes.torch_key) if shapes else None
+        own = [
+            None if more is None or not shapes else shapes.from_tensor(more[place], box, size)
+            for place, box in enumerate(corners)
+        ]
         return tuple(
-            Box(left, top, right, bottom, int(label), bool(crowd))
-            for (left, top, right, bottom), label, crowd in zip(corners, target["labels"], crowds, strict=True)
+            Box(left, top, right, bottom, int(label), bool(crowd), shape)
+            for (left, top, right, bottom), label, crowd, shape in zip(
+                corners, target["labels"], crowds, own, strict=True
+            )
             if left < right and top < bottom
         )
 

@@ -3,11 +3,14 @@
 import re
 from collections import defaultdict
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from otx_opt import DataFolder, DatasetEntity, InputError, label_key, read_text, some_of
+from otx_opt import DataFolder, DatasetEntity, InputError, first_line, image_size, label_key, read_text, some_of
+from otx_opt_tasks.detection.boxes import Shape
 from otx_opt_tasks.detection.datasets.collector import Annotation, Collector
+from otx_opt_tasks.detection.datasets.shapes import ShapeReader
 
 _OTHER_KINDS = re.compile(r"captions|image_info|labels_|panoptic|person_keypoints|stuff")
 
@@ -24,6 +27,8 @@ class _Image(_Record):
 
 
 class _Category(_Record):
+    model_config = ConfigDict(extra="allow")
+
     id: int
     name: str
 
@@ -35,20 +40,33 @@ class _Annotation(_Record):
     iscrowd: bool | None = False
 
 
+class _WholeAnnotation(_Annotation):
+    model_config = ConfigDict(extra="allow")
+
+
 class _File(_Record):
     images: list[_Image]
     categories: list[_Category]
     annotations: list[_Annotation] = []
 
 
-def files_in(folder: DataFolder) -> list[Path]:
+class _WholeFile(_File):
+    annotations: list[_WholeAnnotation] = []  # type: ignore[assignment]
+
+
+def files_in(folder: DataFolder, shapes: ShapeReader | None = None) -> list[Path]:
     files = [path for path in folder.with_suffix(".json") if _holds(path, b'"images"', b'"categories"')]
+    if shapes and shapes.takes_poses and (poses := [path for path in files if _holds(path, b'"keypoints"')]):
+        return poses
     plain = [path for path in files if path == folder.chosen or not _OTHER_KINDS.match(path.name)]
     return plain or [path for path in files if _holds(path, b'"bbox"') and not _holds(path, b'"segments_info"')]
 
 
-def read(folder: DataFolder, files: list[Path]) -> DatasetEntity:
-    contents = {subset: (path, _parse(path)) for subset, path in folder.by_subset(files).items()}
+def read(folder: DataFolder, files: list[Path], shapes: ShapeReader | None = None) -> DatasetEntity:
+    contents = {
+        subset: (path, _parse(path, _WholeFile if shapes else _File))
+        for subset, path in folder.by_subset(files).items()
+    }
     # Files that were exported one by one may number the same classes differently, so names are what count.
     categories: dict[str, _Category] = {}
     for _, (_, content) in sorted(contents.items()):
@@ -61,13 +79,12 @@ def read(folder: DataFolder, files: list[Path]) -> DatasetEntity:
     collector = Collector(folder)
     for subset, (path, content) in contents.items():
         places = {category.id: ordered.index(label_key(category.name)) for category in content.categories}
-        by_image: dict[str, list[Annotation]] = defaultdict(list)
+        own = {category.id: category.model_dump() for category in content.categories}
+        by_image: dict[str, list[_Annotation]] = defaultdict(list)
         for each in content.annotations:
-            left, top, width, height = each.bbox
             if each.category_id not in places:
                 raise InputError(f"{path} has a box of category {each.category_id}, which it does not list.")
-            corners = (left, top, left + width, top + height)
-            by_image[each.image_id].append((corners, places[each.category_id], bool(each.iscrowd)))
+            by_image[each.image_id].append(each)
         ids = {image.id for image in content.images}
         if len(ids) < len(content.images):
             raise InputError(f"{path} gives several images the same id.")
@@ -76,22 +93,38 @@ def read(folder: DataFolder, files: list[Path]) -> DatasetEntity:
         paths = folder.find_images((image.file_name for image in content.images), path, subset)
         for image in content.images:
             file = paths[image.file_name]
-            collector.add_pixels(
-                file, subset or folder.subset_of(file), by_image[image.id], (image.width, image.height)
-            )
+            found: list[Annotation] = []
+            for each in by_image[image.id]:
+                left, top, width, height = each.bbox
+                shape = _shape(shapes, each, own[each.category_id], image, file, path) if shapes else None
+                corners = left, top, left + width, top + height
+                found.append((corners, places[each.category_id], bool(each.iscrowd), shape))
+            collector.add_pixels(file, subset or folder.subset_of(file), found, (image.width, image.height))
     numbers = [categories[key].id for key in ordered]
     return collector.dataset(
         [categories[key].name for key in ordered], numbers if len(set(numbers)) == len(numbers) else None
     )
 
 
+def _shape(
+    shapes: ShapeReader, record: _Annotation, category: dict[str, Any], image: _Image, file: Path, source: Path
+) -> Shape | None:
+    size = (round(image.width), round(image.height)) if image.width and image.height else image_size(file)
+    try:
+        return shapes.from_coco(dict(record), category, size)
+    except (KeyError, TypeError, ValueError) as error:
+        raise InputError(
+            f"{source} has a bad `{shapes.coco_key}` for {image.file_name}: {first_line(error)}."
+        ) from error
+
+
 def _holds(path: Path, *keys: bytes) -> bool:
     return all(map(path.read_bytes().__contains__, keys))
 
 
-def _parse(path: Path) -> _File:
+def _parse(path: Path, kind: type[_File]) -> _File:
     try:
-        return _File.model_validate_json(read_text(path))
+        return kind.model_validate_json(read_text(path))
     except ValidationError as error:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"]))

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from otx_opt import DataFolder, DatasetEntity, DatasetItemEntity, InputError, LabelSchemaEntity, Subset, image_size
 from otx_opt_tasks.common.labels import first_spellings
-from otx_opt_tasks.detection.boxes import Box
+from otx_opt_tasks.detection.boxes import Box, Shape
 
-Annotation = tuple[Sequence[float], str | int, bool]
-"""Corners, a class by name or index, and whether it is a crowd."""
+Annotation = tuple[Sequence[float], str | int, bool] | tuple[Sequence[float], str | int, bool, Shape | None]
+"""Corners, a class by name or index, whether it is a crowd, and any mask or keypoints."""
 
 
 class Collector:
@@ -19,10 +19,10 @@ class Collector:
 
     def add_shares(self, image: Path, subset: Subset, annotations: Iterable[Annotation]) -> None:
         kept = self._found.setdefault((image, subset), [])
-        for corners, label, crowd in annotations:
+        for corners, *rest in annotations:
             left, top, right, bottom = (min(max(value, 0.0), 1.0) for value in corners)
             if left < right and top < bottom:
-                kept.append(((left, top, right, bottom), label, crowd))
+                kept.append(((left, top, right, bottom), *rest))  # type: ignore[arg-type]
             else:
                 self._with_empty_boxes.append(image)
 
@@ -46,7 +46,7 @@ class Collector:
         folder, found = self._folder, self._found
         # Padding sorts names that are numbers by their value.
         given = sorted(
-            {label for each in found.values() for _, label, _ in each if isinstance(label, str)},
+            {label for each in found.values() for _, label, *_ in each if isinstance(label, str)},
             key=lambda name: name.zfill(8) if name.isdigit() else name,
         )
         spelling = first_spellings([*(names or ()), *given])
@@ -62,8 +62,8 @@ class Collector:
             DatasetItemEntity(
                 image,
                 tuple(
-                    Box(*corners, places[spelling[label]] if isinstance(label, str) else label, crowd)  # type: ignore[call-arg, arg-type]
-                    for corners, label, crowd in annotations
+                    Box(*corners, places[spelling[label]] if isinstance(label, str) else label, *rest)  # type: ignore[call-arg, arg-type]
+                    for corners, label, *rest in annotations
                 ),
                 subset,
             )

@@ -13,6 +13,8 @@ from otx_opt import (
     InputError,
     Row,
     Subset,
+    first_line,
+    image_size,
     name_key,
     read_text,
     read_yaml,
@@ -21,6 +23,7 @@ from otx_opt import (
 )
 from otx_opt_tasks.common.labels import MOST_CLASSES, NAME_FILES, read_labels
 from otx_opt_tasks.detection.datasets.collector import Annotation, Collector
+from otx_opt_tasks.detection.datasets.shapes import ShapeReader
 
 _BOX_LINE = re.compile(rb"^\W*\d+(\.0*)?(\s+[-\d.,eE]+){4}", re.MULTILINE)
 _SLACK = 1.05
@@ -40,7 +43,7 @@ def files_in(folder: DataFolder) -> list[Path]:
     return [path for path in folder.with_suffix(".yaml", ".yml") if b"names" in path.read_bytes()] + texts
 
 
-def read(folder: DataFolder, files: list[Path]) -> DatasetEntity:
+def read(folder: DataFolder, files: list[Path], shapes: ShapeReader | None = None) -> DatasetEntity:
     descriptions = [path for path in files if path.suffix.lower() != ".txt"]
     if len(descriptions) > 1 and folder.chosen not in descriptions:
         raise InputError(f"{folder.root} has several YOLO files: {folder.listing(descriptions)}. Name one as --data.")
@@ -60,11 +63,19 @@ def read(folder: DataFolder, files: list[Path]) -> DatasetEntity:
     collector, splits = Collector(folder), _splits(folder, config, described)
     rows = {image: _rows(labelled[image]) for images in splits.values() for image in images if image in labelled}
     has_keypoints = "kpt_shape" in config or _are_poses([values for own in rows.values() for _, _, values in own])
+
+    def annotation(row: Row, label: float, values: list[float], image: Path) -> Annotation:
+        box = _annotation(row, label, values, names, has_keypoints)
+        if not shapes or shapes.takes_poses != has_keypoints or len(values) == 4:
+            return box
+        try:
+            return *box[:3], shapes.from_yolo(values, config, image_size(image))
+        except (TypeError, ValueError) as error:
+            raise row.error(first_line(error)) from error
+
     for subset, images in splits.items():
         for image in images:
-            collector.add_shares(
-                image, subset, [_annotation(*row, names, has_keypoints) for row in rows.get(image, ())]
-            )
+            collector.add_shares(image, subset, [annotation(*row, image) for row in rows.get(image, ())])
     if bare := [image for images in splits.values() for image in images if image not in labelled]:
         folder.notes.append(f"{len(bare)} images have no label file, and count as empty: {folder.listing(bare)}.")
     return collector.dataset(names)

@@ -10,6 +10,7 @@ from torch import Tensor
 from torchvision.models.detection.image_list import ImageList
 from torchvision.ops import box_iou
 
+from otx_opt import Network
 from otx_opt_tasks.detection.boxes import Objects, as_array
 from otx_opt_tasks.detection.models.detector import Detector, Selection
 
@@ -47,7 +48,8 @@ class AnchoredDetector(Detector):
         centres, halves = centres + shifts * sides, growths.clamp(max=_LARGEST_GROWTH).exp() * sides / 2
         return torch.cat([centres - halves, centres + halves], -1)
 
-    def loss(self, raw: Tensor, targets: Sequence[Objects], size: tuple[int, int]) -> Tensor:
+    def loss(self, raw: Tensor, targets: Sequence[Objects], network: Network) -> Tensor:
+        size = network.working_size
         pixels = raw.new_tensor([size[1], size[0]] * 2)
         truth = [raw.new_tensor(as_array(objects)) for objects in targets]
         wanted = [{"boxes": each[:, :4] * pixels, "labels": each[:, 4].long()} for each in truth]

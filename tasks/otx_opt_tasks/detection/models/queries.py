@@ -8,6 +8,7 @@ from scipy.optimize import linear_sum_assignment
 from torch import Tensor, nn
 from torchvision.ops import generalized_box_iou, sigmoid_focal_loss
 
+from otx_opt import Network
 from otx_opt_tasks.detection.boxes import Objects, as_array
 from otx_opt_tasks.detection.models.detector import Detector, Selection
 
@@ -40,7 +41,7 @@ class QueryDetector(Detector):
         scores = self.scores(raw)
         return self.corners(raw), scores * (scores == scores.amax(-1, keepdim=True)) if self._chooses else scores
 
-    def loss(self, raw: Tensor, targets: Sequence[Objects], size: tuple[int, int]) -> Tensor:
+    def loss(self, raw: Tensor, targets: Sequence[Objects], network: Network) -> Tensor:
         """Each object is matched to the one query that fits it best, and all other queries should stay empty."""
         logits = raw[..., 4:]
         classes = torch.full(logits.shape[:2], logits.shape[2] - self._chooses, device=raw.device)
