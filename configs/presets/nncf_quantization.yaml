@@ -10,3 +10,6 @@ stages:
       distil: {}
       quantization_aware_training: {}
       learning_rate: {peak: 1.0e-5}
+  padding:
+    modifiers:
+      skip_padding: {}

@@ -6,3 +6,6 @@ stages:
     weight: 40
     modifiers:
       pruning_search: {}
+  padding:
+    modifiers:
+      skip_padding: {}

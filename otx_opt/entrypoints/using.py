@@ -158,7 +158,7 @@ def _score_file(
     is_answered: bool,
 ) -> tuple[str, float]:
     known = deployed.description.label_schema
-    scorer, matched = task.metric_named(metric, known), dataset
+    scorer, matched = task.metric_named(metric, known, has_labels=not is_answered), dataset
     if not is_answered:
         dataset = task.configure(dataset, task.options.parse(task_options))
         matched = task.match_labels(dataset, known, len(known.labels))
@@ -168,7 +168,8 @@ def _score_file(
         raise InputError("The data gives some images several classes, or none, and this model gives each image one.")
     items = matched.get_subset(subset).items
     targets, outputs = [item.target for item in items], (deployed.outputs(deployed.open(item.media)) for item in items)
-    return scorer.name, scorer.score(task.summarize(outputs, targets, deployed.description), targets)
+    name = "agreement" if is_answered and task.uses_labels and not metric else scorer.name
+    return name, scorer.score(task.summarize(outputs, targets, deployed.description), targets)
 
 
 def _choose_subset(dataset: DatasetEntity, split: str | None) -> Subset:

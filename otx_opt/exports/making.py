@@ -116,9 +116,9 @@ def _make(job: Job, source: Source, options: ExportOptions, folder: Path, plain:
             runs, description, items, f"Scoring {name}", branches=bool(source.cascade)
         )
         outputs, further = deployed.get(precision, deployed["f32"]), reference.further_drops(deployed.values())
-        worst = max(map(reference.drop, deployed.values()), key=lambda each: each.drop)
-        holds = goal.allows(worst.drop, further)
-        score, drop, interval = reference.drop(outputs) if holds else worst
+        worst = max(deployed.values(), key=reference.plain_drop)
+        holds = goal.allows(reference.plain_drop(worst), further)
+        score, drop, interval = reference.drop(outputs if holds else worst)
         record = ExportRecord(
             name=name,
             runtime=kind.runtime,

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
 from otx_opt.data.loader import ImageLoader
 from otx_opt.entities.dataset import DatasetItemEntity
@@ -62,7 +63,9 @@ class Evaluator:
             self.problem.of_whole_image(run(batch), description, self.loader.sizes[item])
             for batch, item in zip(inputs, items, strict=True)
         )
-        return self.problem.summarize(outputs, targets_of(items), description)
+        # NumPy's threads spin after each product, and would take the cores from the model.
+        with ThreadpoolController().select(internal_api="openblas").limit(limits=1):
+            return self.problem.summarize(outputs, targets_of(items), description)
 
     def as_deployed(
         self,

@@ -67,6 +67,10 @@ class Reference:
         margin = Z_95 * metric.drop_error(*self._independent(outputs))
         return Drop(score, drop, (drop - margin, drop + margin))
 
+    def plain_drop(self, outputs: np.ndarray) -> float:
+        """Without its interval, which takes many times as long."""
+        return self.scoring.metric.drop(self.score, self.scoring.metric.score(outputs, self.targets))
+
     def added_drop(
         self, before: Mapping[InferencePrecision, np.ndarray], after: Mapping[InferencePrecision, np.ndarray]
     ) -> Interval:
@@ -109,7 +113,7 @@ class Reference:
         deployed = {each: outputs[: len(self.targets)] for each, outputs in deployed.items()}
         outputs = deployed.get(precision, deployed["f32"])
         score, drop, interval = self.drop(outputs)
-        other_drops = [self.drop(each).drop for each in deployed.values() if each is not outputs]
+        other_drops = [self.plain_drop(each) for each in deployed.values() if each is not outputs]
         return {
             "inference_precision": precision,
             "score": score,

@@ -80,12 +80,16 @@ class Job:
 
     @cached_property
     def metric(self) -> Metric:
-        metric = self.problem.metric_named(self.options.job.metric, self.data.label_schema)
+        metric = self.problem.metric_named(
+            self.options.job.metric, self.data.label_schema, has_labels=self.data.has_labels
+        )
         return OwnScore(metric) if self.terms.validation_fn else metric
 
     @property
     def metric_title(self) -> str:
         is_agreement = self.problem.uses_labels and not self.data.has_labels and not self.terms.validation_fn
+        if is_agreement and not self.options.job.metric:
+            return "agreement"
         return self.metric.name + " against the original" * is_agreement
 
     @property

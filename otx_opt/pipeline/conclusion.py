@@ -32,7 +32,10 @@ def seconds_to_conclude(job: Job) -> float:
     timing = max(_timing_seconds(job), 30 * per_image)
     compiling_and_writing = timing + 1 + baseline.size_bytes / 25e6
     images = len(job.data.splits.test) + CHANGED_IMAGES
-    exporting = len(wanted_exports(job)) * (_CONVERTING_SECONDS + 3 * job.control.baseline_seconds)
+    # An IR for one image has the judged model's own graph, and needs only scoring.
+    is_ready = [each.format == "openvino" and each.interface == "original" for each in wanted_exports(job)]
+    scoring = job.control.baseline_seconds
+    exporting = sum(1.5 * scoring if each else _CONVERTING_SECONDS + 3 * scoring for each in is_ready)
     return timing + compiling_and_writing + 2 * images * (per_image + 0.005) + exporting
 
 

@@ -134,7 +134,7 @@ def open_job(
             data.has_labels = is_labelled
             teacher = Teacher(lambda: job, _teacher(environment, dataset), shares_features=not network.edits.resized)
             job: Job = Job(problem, options, terms, data, network, network, control, workspace, teacher)
-            Scoring(problem, dataset.label_schema, options.job)  # refuses unknown metrics
+            Scoring(problem, dataset.label_schema, options.job, job.metric)  # refuses unknown metrics
             check_recipe(recipe, job)
             for export in options.job.exports:
                 check_export_options(job, export)

@@ -180,12 +180,17 @@ class Problem(ABC):
         """The default comes first."""
 
     @classmethod
-    def metric_named(cls, name: str | None, label_schema: LabelSchemaEntity) -> Metric:
-        metrics = cls.metrics(label_schema)
+    def metric_without_labels(cls, label_schema: LabelSchemaEntity) -> Metric:
+        """The default where the targets are from `own_target`."""
+        return cls.metrics(label_schema)[0]
+
+    @classmethod
+    def metric_named(cls, name: str | None, label_schema: LabelSchemaEntity, *, has_labels: bool = True) -> Metric:
+        metrics = [*([] if has_labels else [cls.metric_without_labels(label_schema)]), *cls.metrics(label_schema)]
         for metric in metrics:
             if name is None or metric.name.lower() == name.lower():
                 return metric
-        raise InputError(unknown_name("metric", str(name), (metric.name for metric in metrics)))
+        raise InputError(unknown_name("metric", str(name), {metric.name for metric in metrics}))
 
     @classmethod
     def resizes(cls) -> tuple[Resize, ...]:

@@ -42,9 +42,17 @@ def areas(corners: np.ndarray) -> np.ndarray:
 
 def overlaps(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """The IoU of each of the first with each of the second."""
-    near, far = np.maximum(first[:, None, :2], second[:, :2]), np.minimum(first[:, None, 2:4], second[:, 2:4])
-    shared = (far - near).clip(0).prod(-1)
-    return shared / (areas(first)[:, None] + areas(second) - shared + 1e-12)
+    return paired_overlaps(first[:, None], second)
+
+
+def paired_overlaps(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    width, height = (
+        (
+            np.minimum(first[..., 2 + axis], second[..., 2 + axis]) - np.maximum(first[..., axis], second[..., axis])
+        ).clip(0)
+        for axis in (0, 1)
+    )
+    return (shared := width * height) / (areas(first) + areas(second) - shared + 1e-12)
 
 
 def best_fits(fits: np.ndarray) -> np.ndarray:

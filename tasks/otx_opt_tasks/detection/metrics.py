@@ -8,7 +8,17 @@ import numpy as np
 
 from otx_opt import Deviation, Metric
 from otx_opt_tasks.common import calibration, sanity
-from otx_opt_tasks.detection.boxes import LABEL, SCORE, Box, Objects, areas, as_array, best_fits, overlaps
+from otx_opt_tasks.detection.boxes import (
+    LABEL,
+    SCORE,
+    Box,
+    Objects,
+    areas,
+    as_array,
+    best_fits,
+    overlaps,
+    paired_overlaps,
+)
 
 _LEAST_MAP50 = 1
 _SAME_OBJECT = 0.3
@@ -37,7 +47,7 @@ class MeanAveragePrecision(Metric):
 
     def likeness(self, before: np.ndarray, after: np.ndarray, ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
         """As `fits`, for pairs of two models' detections in one image."""
-        return overlaps(self.rows(before)[ours], self.rows(after)[theirs]).diagonal()
+        return paired_overlaps(self.rows(before)[ours], self.rows(after)[theirs])
 
     def is_group(self, box: Box) -> bool:
         """Whether any number of detections may find it."""

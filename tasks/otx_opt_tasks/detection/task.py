@@ -25,6 +25,7 @@ from otx_opt import (
 )
 from otx_opt_tasks.common.ultralytics import metadata_of, task_of
 from otx_opt_tasks.detection import datasets
+from otx_opt_tasks.detection.agreement import DOUBTFUL_SCORE, SURE_SCORE, Agreement
 from otx_opt_tasks.detection.boxes import LABEL, SCORE, Box, Objects, Shape, areas, seen_in
 from otx_opt_tasks.detection.datasets.shapes import ShapeReader
 from otx_opt_tasks.detection.metrics import MAP, MAP50, best_threshold
@@ -35,8 +36,6 @@ if TYPE_CHECKING:
 
     from otx_opt import Description, Network
     from otx_opt_tasks.common.families import Loader
-
-_DOUBTFUL_SCORE, _SURE_SCORE = 0.15, 0.4
 
 
 class DetectionTask(BaseTask):
@@ -78,10 +77,10 @@ class DetectionTask(BaseTask):
     def own_target(cls, outputs: Outputs, description: Description, size: tuple[int, int]) -> Objects:
         """What the original is sure of must be found. What it doubts may be found or not."""
         rows = detections_in(outputs, description)
-        places = np.flatnonzero((rows[:, SCORE] > _DOUBTFUL_SCORE) & (areas(rows) > 0))
+        places = np.flatnonzero((rows[:, SCORE] > DOUBTFUL_SCORE) & (areas(rows) > 0))
         shapes = cls.shapes_in(outputs, description, size, places)
         return tuple(
-            Box(left, top, right, bottom, int(label), score < _SURE_SCORE, shape)
+            Box(left, top, right, bottom, int(label), score < SURE_SCORE, shape)
             for (left, top, right, bottom, score, label), shape in zip(rows[places].tolist(), shapes, strict=True)
         )
 
@@ -134,6 +133,11 @@ class DetectionTask(BaseTask):
     @classmethod
     def metrics(cls, label_schema: LabelSchemaEntity) -> Sequence[Metric]:
         return [MAP, MAP50]
+
+    @classmethod
+    def metric_without_labels(cls, label_schema: LabelSchemaEntity) -> Metric:
+        precision: Any = cls.metrics(label_schema)[0]
+        return Agreement(precision)
 
     @classmethod
     def without_padding(cls, outputs: Outputs, description: Description, shown: Region) -> Outputs:

@@ -12,6 +12,8 @@ from otx_opt_tasks.detection.shape_metrics import ShapePrecision
 _SKETCH_SIDE = 14
 _SKETCH_LEVELS = 12
 """For one unit of a logit."""
+_LEAST_SKETCHED = 0.02
+"""A detection with a lower score weighs next to nothing, and its box stands in for its mask."""
 Window = tuple[slice, slice]
 
 
@@ -21,7 +23,7 @@ class Masks:
     def __init__(self, outputs: Outputs, rows: np.ndarray) -> None:
         """`rows` has the boxes. A fifth output is the region of the image that the prototypes show."""
         self._rows, self._coefficients = rows, outputs[2][0]
-        self._prototypes = np.ascontiguousarray(outputs[3][0].transpose(1, 2, 0))
+        self._prototypes = outputs[3][0]
         self._shown = Region(*outputs[4]) if len(outputs) > 4 else Region()
 
     def within_box(self, place: int, size: tuple[int, int]) -> tuple[Window, np.ndarray]:
@@ -61,22 +63,24 @@ class Masks:
 
     def sketches(self) -> np.ndarray:
         """Each mask's logits on a coarse grid over its box, for comparing it with another model's."""
-        grid = (np.arange(_SKETCH_SIDE) + 0.5) / _SKETCH_SIDE
-        left, top, right, bottom = self._rows[:, :4, None].transpose(1, 0, 2)
+        grid, count = (np.arange(_SKETCH_SIDE) + 0.5) / _SKETCH_SIDE, (self._rows[:, SCORE] > _LEAST_SKETCHED).sum()
+        left, top, right, bottom = self._rows[:count, :4, None].transpose(1, 0, 2)
         cells = self._cells(top + grid * (bottom - top), left + grid * (right - left))
-        height, width, _ = self._prototypes.shape
-        maps = (self._coefficients @ self._prototypes.reshape(height * width, -1).T).reshape(-1, height, width)
-        return (_SKETCH_LEVELS * _sampled(maps, *cells)).round().clip(-127, 127).astype(np.int8)
+        maps = np.tensordot(self._coefficients[:count], self._prototypes, 1)
+        sketches = np.zeros((len(self._rows), _SKETCH_SIDE, _SKETCH_SIDE), np.int8)
+        sketches[:count] = (_SKETCH_LEVELS * _sampled(maps, *cells)).round().clip(-127, 127)
+        return sketches
 
     def _logits(self, place: int, down: np.ndarray, across: np.ndarray) -> np.ndarray:
         """At these shares of the image."""
         rows, columns = self._cells(down, across)
         top, left = int(rows[0]), int(columns[0])
-        part = self._prototypes[top : int(rows[-1]) + 2, left : int(columns[-1]) + 2] @ self._coefficients[place]
+        near = self._prototypes[:, top : int(rows[-1]) + 2, left : int(columns[-1]) + 2]
+        part = np.einsum("c,chw->hw", self._coefficients[place], near)
         return _blend(rows - top, len(part)) @ part @ _blend(columns - left, part.shape[1]).T
 
     def _cells(self, down: np.ndarray, across: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        shown, (height, width, _) = self._shown, self._prototypes.shape
+        shown, (_, height, width) = self._shown, self._prototypes.shape
         rows = (down - shown.top) / (shown.bottom - shown.top) * height - 0.5
         columns = (across - shown.left) / (shown.right - shown.left) * width - 0.5
         return rows.clip(0, height - 1), columns.clip(0, width - 1)
@@ -95,6 +99,9 @@ def _sampled(maps: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndar
 class MaskPrecision(ShapePrecision):
     def likeness(self, before: np.ndarray, after: np.ndarray, ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
         """The IoU of two sketches, on a finer grid over both boxes."""
+        likeness = super().likeness(before, after, ours, theirs)
+        sketched = np.minimum(before["rows"][ours, SCORE], after["rows"][theirs, SCORE]) > _LEAST_SKETCHED
+        ours, theirs = ours[sketched], theirs[sketched]
         boxes = before["rows"][ours, :4], after["rows"][theirs, :4]
         near, far = np.minimum(*boxes)[:, :2, None], np.maximum(*boxes)[:, 2:, None]
         grid = near + (far - near) * (np.arange(2 * _SKETCH_SIDE) + 0.5) / (2 * _SKETCH_SIDE)
@@ -105,4 +112,5 @@ class MaskPrecision(ShapePrecision):
             return (_sampled(sketches, cells[:, 1], cells[:, 0]) > 0) & inside[:, 1, :, None] & inside[:, 0, None]
 
         first, second = pixels(before["shapes"][ours], boxes[0]), pixels(after["shapes"][theirs], boxes[1])
-        return ((first & second).sum((1, 2)) + 1e-9) / ((first | second).sum((1, 2)) + 1e-9)
+        likeness[sketched] = ((first & second).sum((1, 2)) + 1e-9) / ((first | second).sum((1, 2)) + 1e-9)
+        return likeness

@@ -35,12 +35,15 @@ class Chosen(NamedTuple):
         return torch.cat([self.corners * self.corners.new_tensor(size[::-1] * 2), self.scores[..., None]], 2)
 
 
-def choose(corners: Tensor, scores: Tensor, selection: Selection) -> Chosen:
-    """NMS by class. The results' shapes are static, so that any exporter can follow."""
+def choose(corners: Tensor, scores: Tensor, selection: Selection, most_classes: int | None = None) -> Chosen:
+    """NMS by class, among a place's best classes. The results' shapes are static, so that any exporter can follow."""
+    names = None
+    if most_classes and most_classes < int(scores.shape[2]):
+        scores, names = scores.topk(most_classes)
     (least, overlap, most), classes = selection, int(scores.shape[2])
     count = min(int(scores.shape[1]) * classes, _MOST_BEFORE_NMS if overlap < 1 else most)
     best, picks = scores.flatten(1).topk(count)
-    labels, places = picks % classes, picks // classes
+    labels, places = picks % classes if names is None else names.flatten(1).gather(1, picks), picks // classes
     boxes = rows_at(corners, places).clamp(0, 1)
     if overlap < 1:
         images = torch.ones_like(best).cumsum(0)

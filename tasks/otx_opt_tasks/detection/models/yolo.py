@@ -17,7 +17,7 @@ from otx_opt_tasks.detection.models.detector import Chosen, Detector, Selection,
 from otx_opt_tasks.detection.models.yolo_losses import Places
 
 # Sorting every class of every place would take a tenth of a small model's time.
-_MOST_PLACES = 1000
+_MOST_PLACES, _MOST_CLASSES = 1000, 3
 _SCORE_NOISE, _POSITION_NOISE = 0.3, 0.03
 
 
@@ -149,9 +149,7 @@ class YoloDetector(Detector, Placing):
             likely = (best * values[:, 4] if head.objectness else best).topk(_MOST_PLACES, sorted=False).indices
             values = values.gather(2, likely[:, None].expand(-1, int(values.shape[1]), -1))
         corners, scores, *_ = self.places(values, size)
-        chosen = choose(
-            corners, scores * (scores == scores.amax(2, True)) if head.one_class else scores, self.selection
-        )
+        chosen = choose(corners, scores, self.selection, 1 if head.one_class else _MOST_CLASSES)
         return chosen, rows_at(values.transpose(1, 2), chosen.places)[..., head.first_extra :]
 
     def _kinds(self, values: Tensor) -> _Gains:
