@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import tempfile
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -134,3 +135,12 @@ def check_new_folder(folder: Path) -> None:
 def short_hash(data: object) -> str:
     """Of plain data, for the name of a file."""
     return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()[:8]
+
+
+def is_ultralytics_checkpoint(path: Path) -> bool:
+    """Told from its bytes, without unpickling it."""
+    if not zipfile.is_zipfile(path):
+        return False
+    with zipfile.ZipFile(path) as archive:
+        pickles = (archive.open(name).read(2**24) for name in archive.namelist() if name.endswith("/data.pkl"))
+        return any(b"ultralytics.nn" in each for each in pickles)

@@ -1,6 +1,7 @@
 """The contract that every task keeps, as pytest tests. docs/plugins.md shows how to run them on a plugin."""
 
 import json
+import shutil
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
@@ -15,12 +16,14 @@ import torch
 import otx_opt
 from otx_opt import ModelEntity, OptimizationMethod, Subset
 from otx_opt.entrypoints.modes import RunResult
+from otx_opt.network.network import as_tensors
 from otx_opt.network.storage import restore_network
 from otx_opt.plugins import TASKS
 from otx_opt.runtimes import timing
 from otx_opt.runtimes.counting_timer import CountingTimer
 from otx_opt.runtimes.deployed import DeployedModel
 from otx_opt.runtimes.ir import entity_model
+from otx_opt.task.raw_outputs import all_of
 
 _SEARCH = "recipe.stages.search.modifiers.pruning_search"
 _ANY_DROP = 100
@@ -123,11 +126,12 @@ class TaskContract:
     def test_distillation_pulls_towards_the_teacher(self, trained: ModelEntity) -> None:
         task = TASKS.load(self.task)(otx_opt.TaskEnvironment())
         network = restore_network(trained, task, self.model)
-        teacher = torch.from_numpy(network.run(network.example_input(2).numpy()))
-        student = torch.from_numpy(network.run(network.example_input(2).flip(0, 3).numpy() / 2)).requires_grad_()
+        teacher = as_tensors(network.outputs(network.example_input(2).numpy()))
+        student = as_tensors(network.outputs(network.example_input(2).flip(0, 3).numpy() / 2))
+        learning = [each.requires_grad_() for each in all_of(student)]
         loss = task.distillation_loss(network, student, teacher, 2)
         assert loss > task.distillation_loss(network, teacher, teacher, 2)
-        assert torch.autograd.grad(loss, student)[0].isfinite().all()
+        assert all(each.isfinite().all() for each in torch.autograd.grad(loss, learning))
 
     def test_int8_result_predicts_on_raw_images(self, quantized: ModelEntity, data: Path) -> None:
         assert quantized.precision == [otx_opt.ModelPrecision.INT8]
@@ -163,6 +167,17 @@ class TaskContract:
         again = self.optimize(entity, data, {})
         assert again.report.baseline.score == report.baseline.score
         assert set(again.optimization_methods) == {*entity.optimization_methods, OptimizationMethod.QUANTIZATION}
+
+    def test_it_does_without_labels_if_it_has_an_own_target(
+        self, trained: ModelEntity, data: Path, tmp_path: Path
+    ) -> None:
+        if not (task := TASKS.load(self.task)).takes_unlabelled():
+            pytest.skip("The task needs labels.")
+        for number, item in enumerate(task.read_dataset(data)):
+            shutil.copyfile(item.media, tmp_path / f"{number}{item.media.suffix}")
+        report = otx_opt.optimize(self.model, unlabelled=tmp_path, weights=trained, max_drop=_ANY_DROP).report
+        assert not report.data.has_labels
+        assert report.baseline.score == pytest.approx(100 if report.higher_is_better else 0, abs=1)
 
     def test_each_declared_layout_is_read(self, tmp_path: Path) -> None:
         task = TASKS.load(self.task)

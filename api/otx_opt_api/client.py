@@ -62,9 +62,9 @@ class Client:
             return Dataset(**self._upload("/datasets", path.resolve().name, file, {"task": task}))
 
     def upload_weights(self, path: str | Path) -> Weights:
-        """Of an IR, takes the .xml file."""
+        """Of an IR, takes the .xml file, and any metadata.yaml beside it goes along."""
         path = Path(path)
-        parts = {each.name: each for each in (path, path.with_suffix(".bin"))}
+        parts = {each.name: each for each in (path, path.with_suffix(".bin"), *path.parent.glob("metadata.yaml"))}
         with _zipped(parts) if path.suffix.lower() == ".xml" else _opened(path) as file:
             return Weights(**self._upload("/weights", path.name, file, {}))
 

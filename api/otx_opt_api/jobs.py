@@ -30,7 +30,12 @@ def queue_name(worker_label: str | None) -> str:
 
 
 def refuse_if_needed(connection: sa.Connection, input_id: str) -> None:
-    uses = sa.or_(*(column == input_id for column in (jobs.c.model, jobs.c.weights, jobs.c.dataset)))
+    uses = sa.or_(
+        *(
+            column == input_id
+            for column in (jobs.c.model, jobs.c.weights, jobs.c.dataset, jobs.c.request["unlabelled"].as_string())
+        )
+    )
     if user := connection.scalar(sa.select(jobs.c.id).where(jobs.c.state.in_(UNFINISHED), uses).limit(1)):
         raise HTTPException(409, f"Job {user} still needs this. Wait for that job, or cancel it.")
 

@@ -31,12 +31,15 @@ WITH_FILES = (State.SUCCEEDED, State.NOT_MET)
 
 class JobRequest(Options):
     task: str = "classification"
+    """If left out, that of an uploaded model whose metadata names one."""
     model: str | None = Field(None, examples=["timm:resnet18.a1_in1k"])
     """A timm:, torchvision:, smp: or hf: spec, or a succeeded job's id. Not needed for ONNX or IR weights."""
     weights: str | None = None
     """An upload's id, or a file in a folder that the operator lists."""
     dataset: str
     """An upload's id, or a folder within one that the operator lists."""
+    unlabelled: str | None = None
+    """Likewise, of further images whose labels are not read. If it is the dataset itself, the job has no labels."""
     hyperparameters: Hyperparameters = Field(default_factory=Hyperparameters)
     preset: str | None = None
     recipe: dict[str, Any] | str | None = None
@@ -77,6 +80,8 @@ class Weights(Upload):
     format: Literal["safetensors", "checkpoint", "onnx", "openvino"]
     tensors: int
     parameters: int
+    task: str | None = None
+    """The one that an ONNX or IR file's metadata names."""
 
 
 class JobSummary(Answer):

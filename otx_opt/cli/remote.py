@@ -37,6 +37,7 @@ def submit(
     ] = None,
     weights: Annotated[Path | None, Option(help="safetensors, a checkpoint, or an upload's id.")] = None,
     data: Annotated[Path | None, Option(help="A folder, a zip or tar file, or an upload's id.")] = None,
+    unlabelled: flags.Unlabelled = None,
     task: flags.Task = None,
     labels: flags.Labels = None,
     preset: flags.Preset = None,
@@ -59,7 +60,7 @@ def submit(
     from otx_opt.recipe.choosing import resolve_recipe, with_recipe
 
     named = {"model": model, "weights": weights, "data": data, "task": task, "labels": labels, "preset": preset}
-    named |= {"recipe": recipe}
+    named |= {"recipe": recipe, "unlabelled": unlabelled}
     given = job_arguments(
         named | {"post_training_only": post_training_only}, config, assignments or [], exports=exports or []
     )
@@ -157,12 +158,13 @@ def _client(url: str) -> "Client":
 
 
 def _upload(client: "Client", given: dict[str, Any]) -> dict[str, Any]:
+    from otx_opt.entrypoints.model_files import model_file, task_of_file
     from otx_opt_api.schemas import ID_PATTERN
 
     def upload_id(path: Path) -> str | None:
         return path.name if re.fullmatch(ID_PATTERN, path.name) and not path.exists() else None
 
-    model, weights = str(given["model"]), given.get("weights")
+    model, weights = str(model_file(given["model"])), given.get("weights")
     if Path(model).is_dir() or (weights and weights.is_dir()):
         raise InputError("A model entity cannot be uploaded. Give the id of the job that made it as --model.")
     request: dict[str, Any] = {"model": model}
@@ -172,12 +174,14 @@ def _upload(client: "Client", given: dict[str, Any]) -> dict[str, Any]:
         request, weights = {}, Path(model)
     if weights:
         request["weights"] = upload_id(weights) or client.upload_weights(weights).id
-    if not (dataset := upload_id(given["data"])):
-        print(f"Uploading {given['data']}", file=sys.stderr)
-        stored = client.upload_dataset(given["data"], given.get("task", "classification"))
-        print(f"Dataset {stored.id}: {stored.images} images in {len(stored.classes)} classes", file=sys.stderr)
-        dataset = stored.id
-    return request | {"dataset": dataset}
+    task = given.get("task") or task_of_file(model) or "classification"
+    for field, key, read_as in (("dataset", "data", task), ("unlabelled", "unlabelled", "generic")):
+        if key in given and not request.setdefault(field, upload_id(given[key])):
+            print(f"Uploading {given[key]}", file=sys.stderr)
+            stored = client.upload_dataset(given[key], read_as)
+            print(f"Dataset {stored.id}: {stored.images} images in {len(stored.classes)} classes", file=sys.stderr)
+            request[field] = stored.id
+    return {"dataset": request.get("unlabelled")} | request
 
 
 def _follow(client: "Client", job_id: str, out: Path) -> None:

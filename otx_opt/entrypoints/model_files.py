@@ -6,13 +6,12 @@ import os
 import shutil
 import subprocess
 import sys
-import zipfile
 from pathlib import Path
 from typing import Any
 
 from otx_opt.entities.model import MANIFEST
 from otx_opt.errors import InputError
-from otx_opt.files import atomic_path
+from otx_opt.files import atomic_path, is_ultralytics_checkpoint
 from otx_opt.plugins import TASKS
 
 logger = logging.getLogger("otx_opt")
@@ -26,7 +25,7 @@ def model_file(model: Any) -> Any:
     if (path := Path(model)).is_dir() and not (path / MANIFEST).exists() and not (path / "report.json").exists():
         found = [each for each in path.glob("*.xml") if each.with_suffix(".bin").exists()]
         return found[0] if len(found) == 1 else model
-    return _exported_by_ultralytics(path) if is_ultralytics_checkpoint(path) else model
+    return _exported_by_ultralytics(path) if path.suffix.lower() == ".pt" and is_ultralytics_checkpoint(path) else model
 
 
 def task_of_file(model: Any) -> str | None:
@@ -37,15 +36,6 @@ def task_of_file(model: Any) -> str | None:
     from otx_opt.runtimes.ir import Description, read_model
 
     return Description.read(graph).task if Description.is_in(graph := read_model(model)) else None
-
-
-def is_ultralytics_checkpoint(path: Path) -> bool:
-    """Told from its bytes, without unpickling it."""
-    if path.suffix.lower() != ".pt" or not zipfile.is_zipfile(path):
-        return False
-    with zipfile.ZipFile(path) as archive:
-        pickles = (archive.open(name).read(2**24) for name in archive.namelist() if name.endswith("/data.pkl"))
-        return any(b"ultralytics.nn" in each for each in pickles)
 
 
 def _exported_by_ultralytics(checkpoint: Path) -> Path:

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from otx_opt.errors import InputError, first_line, some_of
+from otx_opt.files import is_ultralytics_checkpoint
 
 State = dict[str, torch.Tensor]
 _MMENGINE_LOG = "mmengine.logging.history_buffer.HistoryBuffer"
@@ -39,6 +40,11 @@ def read_weights(path: Path, notes: list[str] | None = None) -> State:
     """If the file holds more than one set of weights, `notes` gets a line that says which is taken."""
     if not path.is_file():
         raise InputError(f"The weights file {path} does not exist.")
+    if is_ultralytics_checkpoint(path):
+        raise InputError(
+            f"{path} is Ultralytics' checkpoint, which holds code. Export it with `yolo export model=best.pt "
+            "format=onnx`, and give that file. On the command line, --model best.pt does so."
+        )
     content: object
     try:
         if path.suffix.lower() == ".safetensors":

@@ -61,7 +61,7 @@ def run_stages(recipe: Recipe, job: Job) -> bool:
         if stage.scheduled:
             complete = _run_timeline(recipe, scheduled, job)
         elif _is_due(stage, job):
-            with _leaving_time(job, stages[place + 1 :]):
+            with _leaving_time(job, stage, stages[place + 1 :]):
                 _run_stage(stage, job)
         job.control.stage_progress(1)
         if not complete:
@@ -70,9 +70,10 @@ def run_stages(recipe: Recipe, job: Job) -> bool:
 
 
 @contextmanager
-def _leaving_time(job: Job, later: Sequence[Stage]) -> Iterator[None]:
-    """For a stage that would take all the time there is, before some that need their share."""
-    seconds = sum(each.seconds_needed(job) for stage in later for each in stage.modifiers)
+def _leaving_time(job: Job, stage: Stage, later: Sequence[Stage]) -> Iterator[None]:
+    """A search would take all the time there is, and later stages may need their share."""
+    is_searching = any(each.kind == "pruning" for each in stage.modifiers)
+    seconds = sum(each.seconds_needed(job) for other in later for each in other.modifiers) if is_searching else 0
     job.control.reserve += seconds
     try:
         yield

@@ -4,6 +4,7 @@ import io
 import json
 
 import numpy as np
+import openvino as ov
 import pytest
 import torch
 from PIL import Image
@@ -12,7 +13,7 @@ import otx_opt
 from otx_opt import BudgetNotMet, InputError
 from otx_opt.runtimes.ir import entity_model
 from otx_opt.testing import TaskContract
-from tests.support import shapes, tasks, tiny
+from tests.support import shapes, tasks, tiny, yolo
 from tests.support.tiny import by_its_own_script
 
 
@@ -75,6 +76,18 @@ class TestDetection(tasks.Detection, TaskContract):
         corners = sorted(each["box"] for each in found["objects"][:2]), np.array(boxes)[:, :4]
         np.testing.assert_allclose(*(np.reshape(each, (2, 2, 2)).mean(1) for each in corners), atol=4)
 
+    @pytest.mark.parametrize(("format", "batch"), [("openvino", "dynamic"), ("onnx", 2)])
+    def test_an_export_takes_a_batch(self, trained, format, batch, tmp_path):
+        record = otx_opt.export(self.model, tmp_path / "out", weights=trained, format=format, batch=batch)
+        assert record.drop == pytest.approx(0, abs=0.2)
+        (file,) = (tmp_path / "out").glob("*.[xo][mn][ln]*")
+        run = ov.compile_model(file, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+        steps = otx_opt.Description.read(entity_model(trained)).preprocessing
+        first, second = (otx_opt.to_input(image, steps) for _, _, image, *_ in shapes.scenes({"val": 2}))
+        both, swapped = (run(np.concatenate(each))["boxes"] for each in ((first, second), (second, first)))
+        np.testing.assert_allclose(both[:, :2], swapped[::-1, :2], atol=1e-3)
+        assert not np.allclose(both[0, :2], both[1, :2], atol=1)
+
     def test_an_exported_detector_keeps_its_own_decoding_in_float(self, trained, data):
         options = {"job.metric": "map50"}
         entity = otx_opt.optimize(trained.folder / "openvino.xml", data, task=self.task, max_drop=20, options=options)
@@ -127,3 +140,40 @@ class TestSegmentation(tasks.Segmentation, TaskContract):
             run(worst_class=40)
         with pytest.raises(InputError, match="Did you mean 'mDice'"):
             run(dice=1)
+
+
+class TestInstanceSegmentation(tasks.InstanceSegmentation, TaskContract):
+    def test_predict_numbers_the_pixels_of_each_object_and_draws_them(self, quantized, data, tmp_path):
+        image, mask, boxes = first_scene_with_two(data, "val2017")
+        done = tiny.cli("predict", quantized.folder, image, "--json", "--draw", tmp_path)
+        found, numbers = json.loads(done.stdout)["objects"], np.asarray(Image.open(tmp_path / f"{image.stem}.mask.png"))
+        classes = np.array([0, *(tiny.CLASSES.index(each["label"]) + 1 for each in found)])
+        assert quantized.report.metric == "mask_mAP"
+        assert (classes[numbers] == mask).mean() > 0.85
+        left, top, right, bottom, _ = boxes[0]
+        drawn, plain = (np.asarray(Image.open(each)) for each in (tmp_path / image.name, image))
+        assert (drawn != plain).any(2)[top:bottom, left:right].mean() > 0.6
+
+    def test_an_exports_script_gives_the_same_masks(self, quantized, data, tmp_path):
+        image, *_ = first_scene_with_two(data, "val2017")
+        otx_opt.export(self.model, tmp_path / "out", weights=quantized)
+        (theirs,), (ours,) = by_its_own_script(tmp_path / "out", [image]), otx_opt.predict(quantized, [image])
+        assert len(ours["objects"]) >= 2
+        np.testing.assert_allclose(*([each["area"] for each in one["objects"]] for one in (theirs, ours)), rtol=0.05)
+
+
+class TestKeypoints(tasks.Keypoints, TaskContract):
+    def test_predict_and_an_exports_script_give_keypoints_in_the_images_pixels(self, quantized, data, tmp_path):
+        image, _, boxes = first_scene_with_two(data, "val2017")
+        otx_opt.export(self.model, tmp_path / "out", weights=quantized)
+        (theirs,), (ours,) = (
+            by_its_own_script(tmp_path / "out", [image]),
+            otx_opt.predict(quantized, [image], draw=True),
+        )
+        points = [sorted(each["keypoints"] for each in one["objects"][:2]) for one in (theirs, ours)]
+        np.testing.assert_allclose(*points, atol=0.5)
+        expected = np.reshape([yolo.keypoints(*box[:4]) for box in boxes], (2, 3, 3))
+        np.testing.assert_allclose(np.array(points[1])[..., :2], expected[..., :2], atol=10)
+        assert ours["picture"].getpixel(
+            np.round(points[1][0][1][:2]).astype(int).tolist()
+        ) == otx_opt.LabelSchemaEntity.hue(1)

@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from tests.support import layouts, shapes, tiny
+from tests.support import layouts, shapes, tiny, yolo
 
 LEARNING = {
     "learning_parameters.learning_rate": 3e-3,
@@ -43,3 +43,15 @@ class Segmentation:
         "palette masks": lambda folder: shapes.write_masks(folder, layouts.FEW, layouts.with_palette),
         "colour masks": layouts.write_colour_masks,
     }
+
+
+class InstanceSegmentation:
+    task, model, epochs = "instance_segmentation", "python:tests.support.yolo:segmenter", 16
+    options: ClassVar = LEARNING | {"preprocessing.mean": 0, "preprocessing.std": 1}
+    write_data = staticmethod(yolo.write_coco)
+    other_layouts: ClassVar = {"YOLO": lambda folder: yolo.write_labels(folder, "segment")}
+
+
+class Keypoints(InstanceSegmentation):
+    task, model, epochs = "keypoints", "python:tests.support.yolo:poser", 28
+    other_layouts: ClassVar = {"YOLO": lambda folder: yolo.write_labels(folder, "pose")}

@@ -76,8 +76,12 @@ def _optimize(order: Order, settings: Settings, job_id: str, reporter: _Reporter
         labels = settings.job_folder(job_id) / "labels.txt"
         labels.write_text("\n".join(order.labels), encoding="utf-8")
     check_no_links_out(root / order.data, root / order.data_bounds)
-    dataset = TASKS.load(order.task).read_dataset(root / order.data, labels)
-    check_images_inside(dataset, root / order.data_bounds)
+    task, unlabelled = TASKS.load(order.task), root / order.unlabelled if order.unlabelled else None
+    if unlabelled:
+        check_no_links_out(unlabelled, root / str(order.unlabelled_bounds))
+    dataset = None if order.unlabelled == order.data else task.read_dataset(root / order.data, labels)
+    if dataset:
+        check_images_inside(dataset, root / order.data_bounds)
     model = order.model_spec or root / str(order.model_path)
     if isinstance(model, Path) and model.suffix.lower() in EXPORTED_SUFFIXES:
         check_self_contained(model)
@@ -89,6 +93,8 @@ def _optimize(order: Order, settings: Settings, job_id: str, reporter: _Reporter
     otx_opt.optimize(
         model,
         dataset,
+        unlabelled=unlabelled,
+        labels=None if dataset else labels,
         weights=root / order.weights if order.weights else None,
         out=settings.result_folder(job_id),
         task=order.task,

@@ -17,6 +17,8 @@ class Order(BaseModel):
     data: str
     data_bounds: str
     """The folder that all of the dataset's images must lie in."""
+    unlabelled: str | None = None
+    unlabelled_bounds: str | None = None
     labels: list[str] | None = None
     options: dict[str, Any]
     post_training_only: bool = False

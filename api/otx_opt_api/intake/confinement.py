@@ -34,6 +34,8 @@ def check_self_contained(model: Path) -> None:
             raise InputError(f"{model} is not an OpenVINO IR file: {first_line(error)}.") from error
         if root.tag != "net" or model.with_suffix(".bin").is_symlink():
             raise InputError(f"{model} is not an OpenVINO IR file with a .bin file of its own.")
+        if model.with_name("metadata.yaml").is_symlink():
+            raise InputError(f"The metadata.yaml beside {model} is a link. Give the file itself.")
         return
 
     import onnx

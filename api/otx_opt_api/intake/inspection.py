@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from otx_opt.entities.dataset import Subset, subset_named
+from otx_opt.entrypoints.model_files import task_of_file
 from otx_opt.errors import InputError, first_line, some_of
 from otx_opt.plugins import TASKS
 from otx_opt_api.intake.archives import TooLarge, check_zip, is_zip, unpack
@@ -80,7 +81,7 @@ def inspect_weights(file: IO[bytes], folder: Path, limits: Limits) -> dict[str, 
 
         shapes = [tensor.shape for tensor in read_weights(path).values()]
     counts = {"tensors": len(shapes), "parameters": sum(map(math.prod, shapes))}
-    return {"path": str(path.relative_to(folder)), "format": kind, **counts}
+    return {"path": str(path.relative_to(folder)), "format": kind, "task": task_of_file(path), **counts}
 
 
 def _dataset_root(folder: Path) -> Path:

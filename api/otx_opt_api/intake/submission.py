@@ -50,11 +50,18 @@ class _Submission:
         self._order: dict[str, Any] = {}
 
     def order(self) -> Order:
-        task = self._given("task") or JobRequest.model_fields["task"].default
+        weights = self._service.uploads.find("weights", self._given("weights") or "")
+        task = (
+            self._given("task")
+            or (weights and weights.description.get("task"))
+            or JobRequest.model_fields["task"].default
+        )
         with self._checking("task"):
             self._check_task_options(TASKS.load(task).options)
         with self._checking("dataset"):
-            self._find_dataset(task)
+            self._find_dataset("dataset", "data", None if self._given("unlabelled") == self._given("dataset") else task)
+        with self._checking("unlabelled"):
+            self._find_dataset("unlabelled", "unlabelled", None)
         with self._checking("weights"):
             self._find_weights()
         with self._checking("model"):
@@ -82,16 +89,16 @@ class _Submission:
             for key, message in schema.problems(own, "task_options."):
                 self._problems.append(FieldProblem(field=f"hyperparameters.task_options.{key}", message=message))
 
-    def _find_dataset(self, task: str) -> None:
-        if (given := self._given("dataset")) is None:
+    def _find_dataset(self, field: str, key: str, task: str | None) -> None:
+        if (given := self._given(field)) is None:
             return
         if upload := self._service.uploads.find("dataset", given):
             if task in TASKS.names() and (read_as := upload.description["task"]) != task:
                 raise InputError(f"The dataset was uploaded for the task '{read_as}', not '{task}'.")
             bounds = self._service.settings.upload_folder(given).relative_to(self._service.settings.data_dir)
-            self._order |= {"data": upload.path, "data_bounds": str(bounds)}
+            self._order |= {key: upload.path, f"{key}_bounds": str(bounds)}
         elif (found := self._listed(given)) and found[0].is_dir():
-            self._order |= {"data": str(found[0]), "data_bounds": str(found[1])}
+            self._order |= {key: str(found[0]), f"{key}_bounds": str(found[1])}
         else:
             raise InputError(f"There is no dataset '{given[:80]}'. Valid: {self._inputs('/v1/datasets', 'a folder')}")
 

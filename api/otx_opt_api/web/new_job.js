@@ -24,7 +24,7 @@ export async function newJobView() {
   const start = el("button", { class: "primary" }, "Start the job");
   const [dataset, weights] = await Promise.all([
     uploadField("dataset", () => task.value, () => {}),
-    uploadField("weights", () => task.value, () => (model.disabled = ["onnx", "openvino"].includes(weights.chosen()?.format))),
+    uploadField("weights", () => task.value, () => showWeights()),
   ]);
   const [taskField, presetField] = [field("task", "Task", task), field("preset", "Preset", preset)];
   let readOptions;
@@ -39,6 +39,15 @@ export async function newJobView() {
     dataset.list();
     const suggest = (names) => name === task.value && fill(models, names.map((value) => el("option", { value })));
     get(`/tasks/${encodeURIComponent(name)}/models`).then(suggest, () => fill(models));
+  }
+
+  function showWeights() {
+    const chosen = weights.chosen();
+    model.disabled = ["onnx", "openvino"].includes(chosen?.format);
+    if (chosen?.task && chosen.task !== task.value) {
+      task.value = chosen.task;
+      showTask();
+    }
   }
 
   function showPreset() {

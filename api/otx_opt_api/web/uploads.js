@@ -10,7 +10,7 @@ const MOST_CLASSES = 30;
 function describeDataset({ images, classes, splits, notes }) {
   const counts = Object.entries(splits).map(([name, count]) => `${count.toLocaleString()} ${name}`);
   return [
-    el("p", {}, `${images.toLocaleString()} images (${counts.join(", ")}) in ${classes.length} classes`),
+    el("p", {}, `${images.toLocaleString()} images (${counts.join(", ")}) ${classes.length ? `in ${classes.length} classes` : "without labels"}`),
     classes.slice(0, MOST_CLASSES).map((name, index) => el("span", { class: "chip" }, name || `class ${index}`)),
     classes.length > MOST_CLASSES && ` and ${classes.length - MOST_CLASSES} more`,
     notes.map((note) => el("p", { class: "muted" }, note)),

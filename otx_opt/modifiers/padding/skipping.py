@@ -12,7 +12,7 @@ from otx_opt.entities.preprocessing import Preprocessing
 from otx_opt.entities.report import Candidate, Details
 from otx_opt.gate.gate import Origin, Proposal
 from otx_opt.job.job import Job
-from otx_opt.modifiers.quantization.post_training import quantize
+from otx_opt.modifiers.quantization.post_training import few_images, quantize
 from otx_opt.modifiers.quantization.trials import best_int8, settings_behind
 from otx_opt.network.resizing import Placing
 
@@ -21,17 +21,17 @@ Trim = tuple[int, int]
 _STRIDE = 32
 _LEAST_SAVING = 0.02
 _TRIES = 2
-_CALIBRATION_IMAGES = 50
 _LEVELS_OF_SLACK = 1.5
 
 
 def seconds_to_skip(job: Job, most: int) -> float:
     if not job.opened_gate or not _can_skip(job) or not (int8 := best_int8(job)[0]):
         return 0
-    trims = _worthwhile(_padding(job), job.network.working_size, most)
+    if not (trims := _worthwhile(_padding(job), job.network.working_size, most)):
+        return 0
     return min(
-        1.5 * (len(trims) * int8.making_seconds + 2 * job.control.judging_seconds), job.control.remaining / 2
-    ) * bool(trims)
+        _TRIES * (len(trims) * int8.making_seconds + 1.5 * job.control.judging_seconds), job.control.remaining / 4
+    )
 
 
 def skip_padding(job: Job, most: int) -> None:
@@ -95,7 +95,7 @@ def _proposal(job: Job, parent: Candidate, trims: Sequence[Trim], padding: np.nd
     for trim in reversed(trims):
         job.control.step("Exporting to OpenVINO")
         (network := whole.cloned("unpadded")).resize_inside(size, 1, trim)
-        own = quantize(job, network, settings, _CALIBRATION_IMAGES) if parent.precision == "INT8" else network.export()
+        own = quantize(job, network, settings, few_images(network)) if parent.precision == "INT8" else network.export()
         graph = _branching(own, graph, np.divide(trim, size), whole.preprocessing)
     paths = np.stack([*(_fits(padding, size, trim) for trim in trims), np.ones(len(padding), bool)]).argmax(0)
     shares = (
@@ -119,7 +119,7 @@ def _branching(trimmed: ov.Model, other: ov.Model, trim: np.ndarray, steps: Prep
     bodies = [each.clone() for each in (trimmed, other)]
     for value in (each for body in bodies for node in body.get_ops() for each in node.outputs()):
         value.tensor.set_names(set())
-    branch = ops.if_op(is_padding)
+    branch = ops.if_op(is_padding.output(0))
     branch.set_then_body(bodies[0])
     branch.set_else_body(bodies[1])
     branch.set_input(image.output(0), *(each.get_parameters()[0] for each in bodies))

@@ -51,10 +51,12 @@ class Shrinker:
         """Ever smaller networks. A level is an index into these."""
 
     def smaller_sizes(self) -> list[tuple[int, int]]:
-        """Steps of 32 pixels, a backbone's total stride, or of an eighth for small inputs."""
+        """In multiples of 32 pixels, a backbone's total stride, or in steps of an eighth for small inputs."""
         height, width = self._start.working_size
         step = 32 if height > 128 else max(height // 8, 1)
-        sides = range((height - 1) // step * step, height // 4, -step)
+        # The resize itself takes what a step of less than a tenth would save.
+        stride = step * max(height // (10 * step), 1)
+        sides = range((height - 1) // stride * stride, height // 4, -stride)
         sizes = [(side, step * max(round(side * width / height / step), 1)) for side in sides]
         try:
             for size in sizes[:1]:

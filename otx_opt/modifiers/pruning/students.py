@@ -7,14 +7,12 @@ from otx_opt.gate.gate import Proposal
 from otx_opt.job.job import Job
 from otx_opt.modifiers.pruning import Pruning
 from otx_opt.modifiers.pruning.shrinking import Shrinker
-from otx_opt.modifiers.quantization.post_training import quantize
+from otx_opt.modifiers.quantization.post_training import few_images, quantize
 from otx_opt.modifiers.quantization.trials import best_int8
 from otx_opt.modifiers.student_training import return_free_memory, student_runner
 from otx_opt.network.network import Network
 from otx_opt.runner.hook import Hook
 from otx_opt.runner.runner import Runner
-
-_CALIBRATION_IMAGES = 100
 
 
 class Students:
@@ -28,7 +26,7 @@ class Students:
     def proposal(self, network: Network, technique: str) -> Proposal:
         return_free_memory()
         self._job.control.step("Exporting to OpenVINO")
-        graph = quantize(self._job, network, self._settings, _CALIBRATION_IMAGES) if self._options.quantize else None
+        graph = quantize(self._job, network, self._settings, few_images(network)) if self._options.quantize else None
         return Proposal(graph, network, technique)
 
     def runner(self, student: Candidate, name: str, epochs: int, rate_factor: float, hooks: Sequence[Hook]) -> Runner:

@@ -61,9 +61,7 @@ def _smoothed(
     model: onnx.ModelProto, layers: Collection[str], calibration: Iterable[np.ndarray], settings: QuantizationSettings
 ) -> onnx.ModelProto:
     """SmoothQuant (Xiao et al., 2023): moves the range of a linear layer's largest input channels into its weights."""
-    if (alpha := settings.smooth_quant_alpha) < 0:
-        return model
-    smoothed = copy.deepcopy(model)
+    alpha, smoothed = settings.smooth_quant_alpha, copy.deepcopy(model)
     graph, readers = smoothed.graph, defaultdict[str, list[onnx.NodeProto]](list)
     weights, uses = (
         {each.name: each for each in graph.initializer},

@@ -1,10 +1,12 @@
 """NNCF's post-training quantization of the exported model."""
 
 import copy
+import math
 from collections.abc import Collection
 from typing import Any
 
 import nncf
+import numpy as np
 import openvino as ov
 from nncf.quantization.range_estimator import RangeEstimatorParameters, RangeEstimatorParametersSet
 
@@ -20,6 +22,8 @@ from otx_opt.network.network import Network
 from otx_opt.network.programs.translation import WEIGHTED, feeding_layers
 from otx_opt.quiet import errors_only
 from otx_opt.runtimes.onnxruntime import OnnxFile
+
+_FEW_IMAGES, _FEWEST_IMAGES = 100, 32
 
 
 def is_transformer(graph: ov.Model, left_out: Collection[str] = ()) -> bool:
@@ -100,6 +104,13 @@ def quantize(
         return quantize_graph(job, network, float_graph(job, network), settings, images)
     calibration = job.data.calibration(network.preprocessing, calibration_images(job, settings, images))
     return OnnxFile(quantize_onnx(to_onnx(job.problem, network), network, calibration, settings).SerializeToString())
+
+
+def few_images(network: Network) -> int:
+    """Enough to calibrate one of many candidates on. A large image gives as many values as several small ones."""
+    return int(
+        np.clip(_FEW_IMAGES * 320 * 320 / math.prod(network.preprocessing.input_size), _FEWEST_IMAGES, _FEW_IMAGES)
+    )
 
 
 def calibration_images(job: Job, settings: QuantizationSettings, most: int | None = None) -> int:

@@ -113,10 +113,10 @@ class Builder:
         groups, like = [], [IMAGE]
         for axes, places in matching_axes(list(source.shape), after):
             sides: list[Any] = [after[place] for place in places]
-            if len(sides) > 1 and len(like) == 1 and (same := self.map_of(sides[-2:])):
+            if len(after) > 3 and len(sides) > 1 and len(like) == 1 and (same := self.map_of(sides[-2:])):
                 sides[-2:], like = [HEIGHT, WIDTH], [IMAGE, same]
-            if axes and (free := [side for side in sides if isinstance(side, int)]):
-                sides[sides.index(max(free))] = REST
+            if axes and (free := [place for place, side in enumerate(sides) if isinstance(side, int)]):
+                sides[free[-1]] = REST
             groups.append([axes, sides])
         batch = [self._batches[each].axis if each in self._batches else -1 for each in (source, node.output(0))]
         self.add(node, "reshape", [source], like, groups=groups, batch=batch)

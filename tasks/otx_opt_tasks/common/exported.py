@@ -1,6 +1,7 @@
 """Models that come as ONNX or OpenVINO IR files."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -97,7 +98,7 @@ def load_exported(
 
     raw = [each if each.element_type == ov.Type.f32 else ops.convert(each, "f32").output(0) for each in reading.raw]
     network = ExportedNetwork.of(
-        ov.Model(raw, graph.get_parameters(), graph.friendly_name).clone(),
+        _with_distinct_names(ov.Model(raw, graph.get_parameters(), graph.friendly_name).clone()),
         steps,
         architecture={"source": "file", "name": path.name} | reading.architecture,
         # Tools differ on what Model API's keys mean, so even those are tested on the data.
@@ -143,6 +144,15 @@ def before_activation(output: ov.Output) -> tuple[ov.Output, str | None]:
     return given, None
 
 
+def _with_distinct_names(graph: ov.Model) -> ov.Model:
+    """NNCF tells nodes apart by their names."""
+    uses = Counter[str]()
+    for node in graph.get_ordered_ops():
+        uses[name := node.get_friendly_name()] += 1
+        node.set_friendly_name(name if uses[name] == 1 else f"{name}/{uses[name]}")
+    return graph
+
+
 def _port(value: ov.Output, unnamed: str) -> Port:
     shape = [side.get_length() if side.is_static else -1 for side in value.partial_shape]
     # An ONNX file's own name for an output is also that of its last node.
@@ -173,10 +183,10 @@ def _for_one_image(graph: ov.Model, path: Path, shape: tuple[int, ...], channels
         adapter.input().model().set_layout(ov.Layout("NHWC" if channels_last else "NCHW"))
         adapter.input().tensor().set_element_type(ov.Type.f32).set_layout(ov.Layout("NCHW"))
         graph = adapter.build()
-    given = graph.input(0).partial_shape
-    if given[0].is_static and given[0].get_length() > 1:
-        _free_the_batch(graph, given[0].get_length())
+    given = ov.PartialShape(graph.input(0).partial_shape)
     try:
+        if given[0].is_static and given[0].get_length() > 1:
+            _free_the_batch(graph, given[0].get_length())
         graph.reshape(shape)
     except RuntimeError as error:
         raise InputError(
@@ -198,3 +208,6 @@ def _free_the_batch(graph: ov.Model, batch: int) -> None:
                 port.replace_source_output(ops.constant(np.array([values[0] // batch, *values[1:]])).output(0))
             elif values.ndim > 2 and len(values) == batch and (values == values[:1]).all():
                 port.replace_source_output(ops.constant(values[:1].copy()).output(0))
+    (image,) = graph.get_parameters()
+    image.set_partial_shape(ov.PartialShape([1, *list(image.get_partial_shape())[1:]]))
+    graph.validate_nodes_and_infer_types()

@@ -48,9 +48,10 @@ def choose(corners: Tensor, scores: Tensor, selection: Selection, most_classes: 
     if overlap < 1:
         images = torch.ones_like(best).cumsum(0)
         shifts = 2 * torch.stack([labels.float(), images] * 2, 2)  # keep classes and images apart
-        flat = best.flatten()
-        (likely,) = (flat >= flat.max().clamp(max=least)).nonzero().unbind(1)
-        kept = likely[nms((boxes + shifts).flatten(0, 1)[likely], flat[likely], overlap)]
+        # NMS is soon done with those that will be left out anyway, if they are all one box. Export needs two.
+        aside = boxes.new_tensor([-3, -3, -2, -2]) - 2 * (torch.arange(count, device=best.device) % 2)[:, None]
+        boxes_apart = torch.where(best[..., None] > least, boxes + shifts, aside)
+        kept = nms(boxes_apart.flatten(0, 1), flat := best.flatten(), overlap)
         best = torch.zeros_like(flat).scatter(0, kept, flat[kept]).reshape(-1, count)
     best, order = (best * (best > least)).topk(min(most, count))
     chosen = rows_at(boxes, order), best, labels.gather(1, order), places.gather(1, order)

@@ -19,6 +19,7 @@ from otx_opt_tasks.detection.models.yolo import Head
 Shape = Sequence[int]
 _STRIDES = ((8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32), (16, 32))
 _ANCHORS_OF_V5 = 3
+_USUAL_CONFIDENCE, _USUAL_OVERLAP = 0.25, 0.7
 _VALID = {
     "detection": "Valid: a YOLO's (1, 4+classes, cells); `boxes` (1,N,5) with `labels` (1,N); `bboxes`, `scores` and "
     "`labels`; or one output (1,1,N,7).",
@@ -163,9 +164,12 @@ def _before_choice(file: ModelFile, rows: ov.Output, task: str) -> tuple[ov.Outp
         scalars = [each for each in inputs if each.element_type.is_real() and each.partial_shape.is_static]
         return round(float(_example_outputs(file, scalars[:1])[0].ravel()[0]), 4) if scalars else otherwise
 
-    overlap, count = setting("NonMaxSuppression", 3, 1), rows.partial_shape[1]
+    has_nms = (file.metadata.get("args") or {}).get("nms") and not file.metadata.get("end2end")
+    overlap, count = setting("NonMaxSuppression", 3, _USUAL_OVERLAP if has_nms else 1), rows.partial_shape[1]
     most = count.get_length() if count.is_static else Head(classes=1).selection.most
-    return nodes[joins[-1]].output(0), Selection(setting("Greater", 1, 0) if overlap < 1 else 0, overlap, most)
+    return nodes[joins[-1]].output(0), Selection(
+        setting("Greater", 1, _USUAL_CONFIDENCE) if overlap < 1 else 0, overlap, most
+    )
 
 
 def _example_outputs(file: ModelFile, values: list[ov.Output]) -> tuple[np.ndarray, ...]:

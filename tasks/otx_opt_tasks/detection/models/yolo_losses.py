@@ -17,7 +17,7 @@ from otx_opt_tasks.detection.models.detector import BOX_WEIGHT, gentle, imitatio
 _PLACES_PER_OBJECT, _OVERLAP_POWER = 10, 6
 _LABEL_WEIGHTS = {"box": 5, "mask": 5, "keypoint": 10}
 _LEAST_TAUGHT_SCORE, _MOST_TAUGHT_PLACES, _MOST_TAUGHT_MASKS = 0.02, 400, 40
-_STUDENTS_PER_PLACE = 12
+_OURS_PER_TAUGHT = 2
 
 
 class Places(NamedTuple):
@@ -104,13 +104,13 @@ def _assigned(corners: Tensor, scores: Tensor, truth: Tensor, one_to_one: bool) 
 def _paired(ours: Places, theirs: Places, image: int, taught: Tensor) -> tuple[Tensor, Tensor]:
     """One to one, so that an object keeps as many places as the teacher gives it. In the order of `taught`."""
     wanted, labels = theirs.scores[image, taught].max(1)
-    overlaps = box_iou(theirs.corners[image, taught], ours.corners[image]).nan_to_num()
-    affinity = overlaps * wanted[:, None].sqrt() * (0.3 + (wanted[:, None] * ours.scores[image][:, labels].T).sqrt())
-    near = affinity.topk(min(_STUDENTS_PER_PLACE, affinity.shape[1])).indices.unique()
-    rows, columns = map(torch.from_numpy, linear_sum_assignment(affinity[:, near].cpu(), maximize=True))
-    rows, columns = rows.to(near.device), near[columns.to(near.device)]
+    likely = ours.scores[image].amax(1).topk(min(_OURS_PER_TAUGHT * len(taught) + 50, ours.scores.shape[1])).indices
+    overlaps = box_iou(theirs.corners[image, taught], ours.corners[image, likely]).nan_to_num()
+    affinity = overlaps * wanted[:, None] * (0.1 + ours.scores[image, likely][:, labels].T)
+    pairs = linear_sum_assignment(affinity.cpu(), maximize=True)
+    rows, columns = (torch.from_numpy(each).to(likely.device) for each in pairs)
     is_alike = (overlaps[rows, columns] > 0.2) | (rows == rows[0])
-    return columns[is_alike], taught[rows[is_alike]]
+    return likely[columns[is_alike]], taught[rows[is_alike]]
 
 
 def _mask_errors(logits: Tensor, wanted: Tensor, corners: Tensor) -> Tensor:
