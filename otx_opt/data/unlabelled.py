@@ -5,7 +5,7 @@ from pathlib import Path
 
 from otx_opt.data.folder import DataFolder, name_key
 from otx_opt.data.images import IMAGE_SUFFIXES
-from otx_opt.entities.dataset import DatasetEntity, DatasetItemEntity
+from otx_opt.entities.dataset import DatasetEntity, DatasetItemEntity, Subset
 from otx_opt.entities.labels import LabelSchemaEntity
 from otx_opt.errors import InputError
 from otx_opt.files import read_text
@@ -33,6 +33,10 @@ def read_unlabelled(source: Path, labels: Path | None = None) -> DatasetEntity:
     folder = DataFolder(source)
     if not folder.images:
         raise InputError(f"No images were found. {folder.contents()}")
-    items = [DatasetItemEntity(path, None, folder.subset_of(path)) for path in folder.images]
+    # Images that all lie in one split's folder have no splits.
+    has_splits = len({folder.subset_of(path) for path in folder.images}) > 1
+    items = [
+        DatasetItemEntity(path, None, folder.subset_of(path) if has_splits else Subset.NONE) for path in folder.images
+    ]
     names = filter(None, map(str.strip, read_text(labels).splitlines())) if labels else ()
     return DatasetEntity(items, LabelSchemaEntity.from_labels(names), folder=source, labels_file=labels)

@@ -104,7 +104,7 @@ def test_evaluate_and_predict(optimized, data):
 
 
 def test_listings():
-    assert cli("tasks").stdout.startswith("classification  Image classification")
+    assert cli("tasks").stdout.split()[:3] == ["classification", "Image", "classification,"]
     assert "nncf_quantization " in cli("presets").stdout
     assert "post_training:" in cli("presets", "nncf_quantization").stdout
 

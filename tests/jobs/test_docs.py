@@ -7,17 +7,18 @@ import shutil
 import pytest
 import timm
 import torch
+from PIL import Image
 from torch.utils.data import DataLoader, TensorDataset
 from typer.testing import CliRunner
 
 from otx_opt import Hyperparameters
 from otx_opt.cli import app
 from otx_opt.plugins import MODIFIERS
-from tests.support import tiny
+from tests.support import shapes, tiny
 
 PAGES = [tiny.ROOT / "README.md", *sorted(tiny.ROOT.glob("docs/*.md"))]
 # The tests of the service and of the plugins run those pages' examples.
-RUNNABLE = ["README", "export", "passes", "python", "recipes", "training"]
+RUNNABLE = ["README", "export", "no-labels", "passes", "python", "recipes", "training"]
 
 
 @timm.models.register_model
@@ -38,6 +39,8 @@ def loader_of(count, seed):
 def test_examples(page, model, weights, data, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(data, "flowers")
+    for number, path in enumerate(data.glob("train/*/*")):
+        shapes.save(Image.open(path).rotate(90), tmp_path / f"photos/{number}.png")
     shutil.copy(weights, "flowers.safetensors")
     shutil.copy(next(data.glob("val/green/*")), "rose.jpg")
     names = {"model": model, "loader": loader_of(24, 0), "validation_loader": loader_of(9, 1)}

@@ -120,13 +120,13 @@ def test_onnx_file_with_its_own_softmax(model, data, tmp_path):
     axes = {"input_names": ["x"], "dynamic_axes": {"x": {0: "batch"}}}
     torch.onnx.export(wrapped, (torch.zeros(1, 3, 32, 32),), tmp_path / "m.onnx", dynamo=False, **axes)
     entity = otx_opt.optimize(tmp_path / "m.onnx", data, options=tiny.OPTIONS)
-    assert entity.optimization_type == otx_opt.ModelOptimizationType.POT
+    assert entity.optimization_type == otx_opt.ModelOptimizationType.NNCF
     assert entity.precision == [otx_opt.ModelPrecision.INT8]
     prediction = next(otx_opt.predict(entity, [tiny.picture(1, np.random.default_rng(0), spread=0)]))
     assert prediction["label"] == "green"
     assert prediction["score"] > 0.7  # a second softmax could give no more than 0.58
-    with pytest.raises(InputError, match="holds no PyTorch model"):
-        otx_opt.load_module(entity)
+    images = torch.randn(2, 3, 32, 32)
+    torch.testing.assert_close(otx_opt.load_module(entity)(images), model(images), atol=1e-3, rtol=1e-3)
     assert otx_opt.optimize(entity, data).report.baseline.score == entity.report.baseline.score
 
 

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from otx_opt.plugins import TASKS
 from tests.support import tiny
 from tests.support.service import Server
 
@@ -37,7 +38,7 @@ def test_the_example_is_short_and_keeps_the_contract():
 
 def test_the_command_line_lists_both_and_says_why_one_is_broken(tmp_path):
     lines = dict(line.split(maxsplit=1) for line in tiny.cli("tasks").stdout.splitlines())
-    assert lines.keys() == {"broken", "classification", "detection", "regression", "segmentation"}
+    assert lines.keys() == {"broken", "regression", *TASKS.names()}
     assert lines["regression"].startswith("Image regression")
     assert "a_library_that_is_missing" in lines["broken"]
     done = tiny.cli("optimize", "--task", "broken", "--model", "x", "--data", "y", "--out", tmp_path / "out")

@@ -143,7 +143,7 @@ def test_model_api_keys_are_followed(tmp_path, info, expected):
 
 
 def test_an_intensity_that_depends_on_the_image_is_refused(tmp_path):
-    graph = otx_opt.Network(nn.Conv2d(3, 2, 1), Preprocessing(input_size=8)).export()
+    graph = otx_opt.Network(nn.Conv2d(3, 2, 8), Preprocessing(input_size=8)).export()
     with pytest.raises(InputError, match="'percentile' is not a fixed scaling"):
         otx_opt.evaluate(
             with_info(graph, tmp_path / "m.xml", intensity_mode="percentile"), tiny.write_dataset(tmp_path, {"val": 1})

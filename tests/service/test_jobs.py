@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 import otx_opt
-from tests.support import tiny
+from tests.support import tasks, tiny, yolo
 from tests.support.recipes import EVERYTHING, TAGGED
 from tests.support.service import MODEL, OPTIONS, TOKEN, files_of, zipped
 
@@ -136,3 +136,26 @@ def test_the_curl_walk_through(server, data, timm_weights, tmp_path):
     assert done.returncode == 0, done.stderr
     assert '"state": "succeeded"' in done.stdout
     assert "rose.jpg\tgreen" in done.stdout
+
+
+@pytest.mark.parametrize(("kind", "task"), [("segment", "instance_segmentation"), ("pose", "keypoints")])
+def test_an_ultralytics_folder_brings_its_task(kind, task, server, tmp_path):
+    data, own = yolo.write_coco(tmp_path / "data"), tasks.InstanceSegmentation if kind == "segment" else tasks.Keypoints
+    trained = otx_opt.train(own.model, data, task=task, epochs=10, options=own.options)
+    described = yolo.metadata(kind)
+    file = yolo.write_onnx(otx_opt.load_module(trained, own.model).model, tmp_path / "m.onnx", described)
+    folder = yolo.write_folder(file, tmp_path / "best_openvino_model", described)
+    flags = ["--model", folder, "--data", data, "--unlabelled", data / "train2017", "--max-drop", 100]
+    done = remote(server, "submit", *flags, "--set", "recipe.stages.padding.when=never", "--out", tmp_path / "out")
+    assert done.returncode == 0, done.stderr
+    assert otx_opt.ModelEntity.load(tmp_path / "out").task == task
+    assert (tmp_path / "out/exports/best_openvino_model/metadata.yaml").exists()
+    image = (data / "val2017/v0.png").read_bytes()
+    answer = server.http.post(f"/v1/jobs/{next(server.client.jobs()).id}/predictions", files={"file": ("v.png", image)})
+    assert answer.status_code == 200, answer.text
+
+
+def test_a_job_does_without_labels(server, data, timm_weights):
+    request = server.request(data, timm_weights)
+    job = server.client.wait(server.client.submit(**request, unlabelled=request["dataset"]).id)
+    assert (job.state, job.report.metric) == ("succeeded", "agreement")

@@ -177,7 +177,14 @@ def test_the_stream_of_a_waiting_job_keeps_talking(server, fields):
 
 def test_tasks_and_presets_come_with_schemas(server):
     tasks = server.http.get("/v1/tasks").json()
-    assert [each["name"] for each in tasks] == ["classification", "detection", "segmentation"]
+    assert [each["name"] for each in tasks] == [
+        "classification",
+        "detection",
+        "generic",
+        "instance_segmentation",
+        "keypoints",
+        "segmentation",
+    ]
     assert all("nncf_optimization" in each["options_schema"]["properties"] for each in tasks)
     presets = {each["name"]: each for each in server.http.get("/v1/presets").json()}
     assert presets.keys() == {"fastest", "nncf_pruning", "nncf_quantization", "nncf_quantization_pruning"}

@@ -179,9 +179,9 @@ def test_segmenters_follow_their_weights(tmp_path, spec, build):
     [
         (DETECTION, "torchvision:fasterrcnn_resnet50_fpn", "one-stage detector"),
         (DETECTION, "timm:resnet18", "Give --weights, or train it"),
-        (DETECTION, "python:tests.support.shapes:segmenter", "not a detector that otx-opt knows"),
+        (DETECTION, "python:tests.support.shapes:segmenter", "not a model for the task 'detection'"),
         (SEGMENTATION, "smp:Unet", "Give --weights"),
-        (SEGMENTATION, "timm:resnet18", "Valid: python, smp, torchvision"),
+        (SEGMENTATION, "timm:resnet18", "Valid: hf, python, smp, torchvision"),
     ],
 )
 def test_models_that_do_not_fit_the_task(task, model, message):
@@ -212,3 +212,24 @@ def test_retinanets_frozen_norms_keep_their_eps():
     frozen = {key: tensor for key, tensor in state.items() if "num_batches_tracked" not in key}
     module = Torchvision().fitting("retinanet_resnet50_fpn", frozen, "the test").module
     assert max(layer.eps for layer in module.modules() if isinstance(layer, nn.BatchNorm2d)) < 1e-10
+
+
+@pytest.mark.parametrize("own_weights", [False, True])
+def test_hugging_face_segmenters(tmp_path, own_weights):
+    def saved(folder, classes):
+        sizes = {"hidden_sizes": [8, 8, 16, 16], "depths": [1] * 4, "num_attention_heads": [1] * 4}
+        config = transformers.SegformerConfig(decoder_hidden_size=16, num_labels=classes, **sizes)
+        (model := transformers.SegformerForSemanticSegmentation(config).eval()).save_pretrained(folder)
+        return model
+
+    source = saved(tmp_path / "hub", 3)
+    processor = transformers.SegformerImageProcessorPil(size={"height": shapes.HEIGHT, "width": shapes.WIDTH})
+    processor.save_pretrained(tmp_path / "hub")
+    source = saved(tmp_path / "tuned", 5) if own_weights else source
+    network = load(
+        SEGMENTATION, f"hf:{tmp_path / 'hub'}", tmp_path / "tuned/model.safetensors" if own_weights else None
+    )
+    expected = source(**processor(IMAGE, return_tensors="pt")).logits.detach()
+    np.testing.assert_allclose(CompiledModel(network.export())(batch_for(network)), expected, atol=1e-4)
+    assert_rebuilds(SEGMENTATION, network)
+    assert load(SEGMENTATION, f"hf:{tmp_path / 'hub'}", new_head=7).output_shape()[1] == 7

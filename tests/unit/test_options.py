@@ -39,9 +39,9 @@ def test_presets_are_valid(name):
 
 def test_dotted_override_changes_one_value_of_a_preset():
     recipe = resolve_recipe(options(**{"recipe.stages.qat.modifiers.learning_rate.peak": 0.5}), "optimize")
-    assert (recipe.stages[0].name, recipe.stages[-1].name) == ("post_training", "qat")
-    assert recipe.stages[-1].modifiers[-1].peak == 0.5
-    assert recipe.stages[-1].options.epochs == 10
+    assert (recipe.stages[0].name, recipe.stages[-2].name) == ("post_training", "qat")
+    assert recipe.stages[-2].modifiers[-1].peak == 0.5
+    assert recipe.stages[-2].options.epochs == 10
 
 
 def test_users_text_is_not_expanded():

@@ -143,13 +143,13 @@ class YoloDetector(Detector, Placing):
 
     def _chosen(self, values: Tensor, size: tuple[int, int]) -> tuple[Chosen, Tensor]:
         """And what else their places hold."""
-        head = self.head
-        if int(values.shape[2]) > _MOST_PLACES:
+        head, has_nms = self.head, self.selection.nms_overlap < 1
+        if int(values.shape[2]) > (places := _MOST_PLACES if has_nms else self.selection.most):
             best = values[:, 4 + head.objectness : head.first_extra].amax(1)
-            likely = (best * values[:, 4] if head.objectness else best).topk(_MOST_PLACES, sorted=False).indices
+            likely = (best * values[:, 4] if head.objectness else best).topk(places, sorted=False).indices
             values = values.gather(2, likely[:, None].expand(-1, int(values.shape[1]), -1))
         corners, scores, *_ = self.places(values, size)
-        chosen = choose(corners, scores, self.selection, 1 if head.one_class else _MOST_CLASSES)
+        chosen = choose(corners, scores, self.selection, 1 if head.one_class else _MOST_CLASSES if has_nms else None)
         return chosen, rows_at(values.transpose(1, 2), chosen.places)[..., head.first_extra :]
 
     def _kinds(self, values: Tensor) -> _Gains:
