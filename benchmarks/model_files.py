@@ -1,4 +1,4 @@
-"""An ONNX file, images without labels, and a model of no known task: python -m benchmarks.model_files DATA CASE..."""
+"""An ONNX file, images without labels, and any outputs: python -m benchmarks.model_files DATA CASE..."""
 
 from functools import partial
 from pathlib import Path
@@ -46,25 +46,30 @@ def against_nncf(runs: list[Run], bench: Bench, out: Path) -> list[float]:
 
 
 def onnx(data: Path, out: Path) -> None:
-    flags = [*FASTEST, "--data", data / "flowers", "--time-limit", "2m"]
+    """A fifth of the ONNX job's time goes to exporting its result, so both have as long to search."""
+    flags = [*FASTEST, "--data", data / "flowers", "--time-limit"]
     steps = write_onnx(data, out / "flowers.onnx")
     runs = {
-        "in PyTorch": run_job([*flowers_model(data), *flags], out / "from-pytorch"),
-        "as ONNX": run_job(["--model", out / "flowers.onnx", *steps, *flags], out / "from-onnx"),
+        "in PyTorch, flowers, `fastest`, budget 1, 90s": run_job(
+            [*flowers_model(data), *flags, 90], out / "from-pytorch"
+        ),
+        "as ONNX, flowers, `fastest`, budget 1, 115s": run_job(
+            ["--model", out / "flowers.onnx", *steps, *flags, 115], out / "from-onnx"
+        ),
     }
     for (form, run), speed in zip(
         runs.items(), against_nncf([*runs.values()], Bench(data / "flowers"), out), strict=True
     ):
-        row(f"ResNet-18 {form}, flowers, `fastest`, budget 1, 2m", run, f"{run.report.drop:.1f}", speed)
+        row(f"ResNet-18 {form}", run, f"{run.report.drop:.1f}", speed)
 
 
 def unlabelled(data: Path, out: Path) -> None:
-    flags = [*flowers_model(data), *FASTEST, "--unlabelled", data / "flowers", "--max-drop", 3, "--time-limit", "5m"]
+    flags = [*flowers_model(data), *FASTEST, "--unlabelled", data / "flowers", "--max-drop", 3, "--time-limit", "150s"]
     run, bench = run_job(flags, out / "unlabelled"), Bench(data / "flowers")
     steps = otx_opt.Description.read(run.baseline).preprocessing
     by_labels = bench.score(run.baseline, steps) - bench.score(run.model, steps)
     drop = f"{run.report.drop:.1f}, and {by_labels:.1f} by the hidden labels"
-    row("ResNet-18, flowers without labels, `fastest`, budget 3, 5m", run, drop, *against_nncf([run], bench, out))
+    row("ResNet-18, flowers without labels, `fastest`, budget 3, 150s", run, drop, *against_nncf([run], bench, out))
 
 
 def generic(data: Path, out: Path) -> None:
@@ -79,11 +84,11 @@ def generic(data: Path, out: Path) -> None:
         for run in (CompiledModel(graph).outputs for graph in (original, peer))
     )
     their_drop = 100 - CosineSimilarity().score(after, list(before))
-    flags = ["--task", "generic", "--model", name, "--data", data / "flowers", "--time-limit", "5m"]
+    flags = ["--task", "generic", "--model", name, "--data", data / "flowers", "--time-limit", "150s"]
     run = run_job([*flags, "--max-drop", f"{their_drop:.2f}"], out / "dinov2")
     _, (theirs, _), (ours, _) = bench.time([run.baseline, peer, run.model])
     drop = f"{run.report.drop:.1f}, against NNCF's {their_drop:.1f}"
-    row("DINOv2-small as `generic`, flowers, `nncf_quantization`, 5m", run, drop, ours.speedup / theirs.speedup)
+    row("DINOv2-small as `generic`, flowers, `nncf_quantization`, 150s", run, drop, ours.speedup / theirs.speedup)
 
 
 def main() -> None:

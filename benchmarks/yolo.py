@@ -25,9 +25,8 @@ CASES = {
     "detect": ("YOLO11n, COCO", "yolo11n", "coco", "nncf_quantization", "3m"),
     "segment": ("YOLO11n-seg, COCO", "yolo11n-seg", "coco", "nncf_quantization", "3m"),
     "pose": ("YOLOv8n-pose, COCO without labels", "yolov8n-pose", "coco", "nncf_quantization", "3m"),
-    "detect-fastest": ("YOLO11n, COCO", "yolo11n", "coco", "fastest", "15m"),
-    "bccd": ("YOLO11n, BCCD", "bccd", "bccd", "nncf_quantization", "3m"),
-    "bccd-fastest": ("YOLO11n, BCCD", "bccd", "bccd", "fastest", "15m"),
+    "detect-fastest": ("YOLO11n, COCO", "yolo11n", "coco", "fastest", "6m"),
+    "bccd-fastest": ("YOLO11n, BCCD", "bccd", "bccd", "fastest", "8m"),
 }
 
 
@@ -91,7 +90,7 @@ def models_for(name: str, data: Path, out: Path) -> tuple[Path, Path, Path]:
 
 def speeds(run: Run, graphs: list[ov.Model], images: Path) -> list[float]:
     """Over the first, each at its faster precision. All give YOLO's own outputs, and run on the same photos."""
-    items = otx_opt.read_unlabelled(images).items
+    items = otx_opt.read_unlabelled(images).items[::5]
     inputs = list(ImageLoader().inputs(items, otx_opt.Description.read(run.baseline).preprocessing))
     for graph in graphs:
         graph.reshape(inputs[0].shape)
@@ -137,7 +136,7 @@ def main() -> None:
             f"{report.drop:.1f}, {our_speed:.2f}x",
         ]
         cells += [f"{report.expected_drop:.1f}", f"**{our_speed / their_speed:.2f}x**", validated, chosen]
-        write_row("yolo", [f"{title}, `{preset}`", *cells, f"{run.seconds:.0f} s, {run.peak_gb:.1f} GB"])
+        write_row("yolo", [f"{title}, `{preset}`, {limit}", *cells, f"{run.seconds:.0f} s, {run.peak_gb:.1f} GB"])
 
 
 if __name__ == "__main__":

@@ -1,11 +1,10 @@
 """Trains a network beside the job's own, within the memory of a small machine."""
 
-import ctypes
-import sys
 from collections.abc import Sequence
 from dataclasses import replace
 
 from otx_opt.job.job import Job
+from otx_opt.job.memory import return_free_memory
 from otx_opt.network.network import Network
 from otx_opt.runner.checkpoints import Checkpoints
 from otx_opt.runner.devices import trains_faster_in_half
@@ -34,9 +33,3 @@ class _Trimming(Hook):
         # The teacher's small answers come to lie between the activations, and keep the heap from shrinking.
         if runner.step % _STEPS_PER_TRIM == 0:
             return_free_memory()
-
-
-def return_free_memory() -> None:
-    """glibc keeps what one step frees in small pieces, and the next step's large ones would come on top."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)

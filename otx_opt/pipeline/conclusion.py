@@ -15,12 +15,14 @@ from otx_opt.gate.goal import Goal
 from otx_opt.gate.scoring import Reference
 from otx_opt.job.job import Job
 from otx_opt.job.machine import describe_machine
+from otx_opt.job.memory import return_free_memory
 from otx_opt.job.workspace import BASELINE
-from otx_opt.modifiers.student_training import return_free_memory
 from otx_opt.runtimes.openvino import float_type
 
 _TIMING_SECONDS_PER_MODEL = 0.6
 _CONVERTING_SECONDS = 10
+# Exports that nobody asked for must not take a short job's result. They rather end it a little late.
+_UNASKED_SHARE = 0.2
 # With fewer, one changed answer moves a class's score by more than 5 points.
 _FEWEST_TO_PROTECT = 20
 _NOTABLY_SMALLER = 1.1
@@ -32,10 +34,10 @@ def seconds_to_conclude(job: Job) -> float:
     timing = max(_timing_seconds(job), 30 * per_image)
     compiling_and_writing = timing + 1 + baseline.size_bytes / 25e6
     images = len(job.data.splits.test) + CHANGED_IMAGES
+    scoring, asked = job.control.baseline_seconds, len(job.options.job.exports)
     # An IR for one image has the judged model's own graph, and needs only scoring.
-    is_ready = [each.format == "openvino" and each.interface == "original" for each in wanted_exports(job)]
-    scoring = job.control.baseline_seconds
-    exporting = sum(1.5 * scoring if each else _CONVERTING_SECONDS + 3 * scoring for each in is_ready)
+    unasked = sum(1.5 * scoring + _CONVERTING_SECONDS * (each.format == "onnx") for each in wanted_exports(job)[asked:])
+    exporting = asked * (_CONVERTING_SECONDS + 3 * scoring) + min(unasked, _UNASKED_SHARE * job.control.time_limit)
     return timing + compiling_and_writing + 2 * images * (per_image + 0.005) + exporting
 
 

@@ -29,8 +29,8 @@ from otx_opt.errors import InputError, first_line
 from otx_opt.files import atomic_path, write_with_parents
 from otx_opt.gate.model_store import ModelStore
 from otx_opt.job.job import Job
+from otx_opt.job.memory import return_free_memory
 from otx_opt.job.workspace import BASELINE
-from otx_opt.modifiers.student_training import return_free_memory
 from otx_opt.network.compact import CANDIDATE_WEIGHTS, compact_weights
 from otx_opt.network.quantizers import QUANTIZERS
 from otx_opt.network.storage import network_state

@@ -13,7 +13,7 @@ import numpy as np
 import openvino as ov
 import torch
 
-from otx_opt.data.splits import Splits, make_splits, shuffled
+from otx_opt.data.splits import make_splits, shuffled
 from otx_opt.entities.dataset import DatasetEntity, Subset
 from otx_opt.entities.environment import OptimizationParameters, TaskEnvironment
 from otx_opt.entities.model import BASELINE_FOLDER, ModelEntity
@@ -35,6 +35,7 @@ from otx_opt.pipeline.answering import answer_unlabelled
 from otx_opt.pipeline.conclusion import note_unprotected_classes, seconds_to_conclude
 from otx_opt.pipeline.execution import check_recipe
 from otx_opt.pipeline.loading import has_labels, load_inputs
+from otx_opt.pipeline.opening_notes import say_what_no_labels_mean, say_what_was_found
 from otx_opt.pipeline.preprocessing_check import settle_preprocessing, with_changes
 from otx_opt.recipe.composition import continued
 from otx_opt.recipe.recipe import Recipe
@@ -45,7 +46,6 @@ from otx_opt.runtimes.openvino import CompiledModel
 from otx_opt.task.problem import Problem
 
 _EXPORT_CHECK_IMAGES = 8
-_MOSTLY_INDEPENDENT = 0.9
 # Each candidate is run on the unlabelled images that serve as evidence, so their number follows the input size.
 _EVIDENCE_PIXELS = 1000 * 224 * 224
 _EXPORT_TOLERANCE = 0.01
@@ -90,9 +90,9 @@ def open_job(
             lambda hashes, total: control.track("Checking images", hashes, total),
             0 if parameters.validation_fn else _EVIDENCE_PIXELS // math.prod(network.preprocessing.input_size),
         )
-        _say_what_was_found(control, network, dataset, splits)
+        say_what_was_found(control, network, dataset, splits)
         if not (is_labelled := has_labels(problem, dataset)):
-            _say_what_no_labels_mean(
+            say_what_no_labels_mean(
                 control, problem, network, environment, scores_itself=bool(parameters.validation_fn)
             )
         _check_model(problem, network, RUNTIMES[options.job.runtime])
@@ -100,7 +100,9 @@ def open_job(
         control.progress(5)
 
         identity = {
-            "options": options.model_dump(exclude={"job": {"time_limit", "exports"}, "recipe": True}),
+            "options": options.model_dump(
+                exclude={"job": {"time_limit", "exports", "original_interface"}, "recipe": True}
+            ),
             "budget": options.budget,
             "recipe": recipe.data,
             "may_train": may_train,
@@ -208,66 +210,6 @@ def _teacher(environment: TaskEnvironment, dataset: DatasetEntity) -> ov.Model |
     if Description.read(graph).label_schema.names != dataset.label_schema.names:
         raise InputError("The teacher has other classes than the model, or has them in another order.")
     return graph
-
-
-def _say_what_was_found(control: Control, network: Network, dataset: DatasetEntity, splits: Splits) -> None:
-    for note in network.notes + dataset.notes:
-        control.note(note)
-    for note in network.key_notes:
-        control.note(note, key=True)
-    if not network.preprocessing.known:
-        control.note("The images came as ready tensors, so the result takes such tensors and not raw images.")
-    if splits.duplicates_left_out:
-        control.note(
-            f"{splits.duplicates_left_out} training images also stand in another split, or nearly, and were left out."
-        )
-    if splits.validation_left_out:
-        control.note(
-            f"Most training images nearly repeat a validation image. So {splits.validation_left_out} validation "
-            "images were left out, and their scenes serve for training."
-        )
-    if len(splits.independent) < _MOSTLY_INDEPENDENT * len(splits.validation):
-        control.note(
-            f"The {len(splits.validation)} validation images are near-duplicates of {len(splits.independent)}, and "
-            "count as that many.",
-            key=True,
-        )
-    if splits.test_left_out:
-        rest = "and were left out of it" if splits.test else "so there is no test"
-        control.note(
-            f"{splits.test_left_out} images of the test split repeat images of another split, {rest}.", key=True
-        )
-    if splits.evidence or splits.unlabelled:
-        control.note(
-            f"Of the unlabelled images, {splits.unlabelled} serve for fitting, and {len(splits.evidence)} for "
-            "measuring how far each candidate lies from the original."
-        )
-    if splits.validation_set_aside and splits.validation[0].target is not None:
-        control.note(
-            f"There is no validation split, so {len(splits.validation)} training images were set aside. "
-            "A model that was trained on this data has probably seen them, and may lose more on new images.",
-            key=True,
-        )
-
-
-def _say_what_no_labels_mean(
-    control: Control, problem: Problem, network: Network, environment: TaskEnvironment, *, scores_itself: bool
-) -> None:
-    if problem.uses_labels and not scores_itself:
-        control.note(
-            "The images have no labels, so the original's answers stand in for them. The scores measure agreement "
-            "with the original, and the budget bounds the disagreement. How accurate either model is stays unknown.",
-            key=True,
-        )
-    steps, given = network.preprocessing, environment.hyper_parameters.preprocessing
-    is_assumed = not network.has_own_preprocessing or environment.model_template.weights is not None
-    if is_assumed and steps.known and not given.mean and not environment.model:
-        control.note(
-            f"Without labels, the assumed preprocessing cannot be tested: {steps.resize} to {steps.input_size[0]}x"
-            f"{steps.input_size[1]}, {steps.channel_order.upper()}, mean {steps.mean} and std {steps.std}. If the "
-            "model gets another in use, set that with --set preprocessing.KEY=VALUE.",
-            key=True,
-        )
 
 
 def _identity_of(function: Callable[..., object]) -> str:

@@ -11,10 +11,10 @@ from otx_opt.entities.report import Candidate, Details
 from otx_opt.errors import InputError, some_of
 from otx_opt.gate.gate import Origin, Proposal
 from otx_opt.job.job import Job
+from otx_opt.job.memory import return_free_memory
 from otx_opt.modifiers.pruning.planning import Plan
 from otx_opt.modifiers.pruning.students import Students
 from otx_opt.modifiers.quantization.trials import best_int8
-from otx_opt.modifiers.student_training import return_free_memory
 from otx_opt.runner.hook import Hook
 from otx_opt.runner.runner import Runner
 from otx_opt.runtimes.base import Deployment

@@ -9,11 +9,10 @@ from otx_opt.entities.report import Candidate, SearchStep
 from otx_opt.gate.estimate import Z_95
 from otx_opt.gate.standings import Standings
 from otx_opt.modifiers.pruning.planning import Plan
-from otx_opt.search.cascade_planner import CascadePlanner
+from otx_opt.search.cascade_planner import LEAST_GAIN, CascadePlanner
 from otx_opt.search.forecast import Point, forecast
 
 _FIRST_SPEEDUP = 1.4
-_LEAST_GAIN = 1.04
 _MOST_GAIN = 2.5
 _BOLDER = 1.15
 _MARGIN = 0.95
@@ -179,7 +178,7 @@ class Strategy:
         """What distillation gains is only assumed until one round has run, so the search does not end before that."""
         if any(how.rounds for _, how in self.attempts()):
             return None
-        faster = [each for each, _ in students if each.speedup >= _LEAST_GAIN * self._best_speedup()]
+        faster = [each for each, _ in students if each.speedup >= LEAST_GAIN * self._best_speedup()]
         misses = [each for each in faster if self._fits(each.working_size, each.distance / _BEST_SHRINKAGE)]
         return min(misses, key=lambda each: each.distance, default=None)
 
@@ -196,7 +195,7 @@ class Strategy:
         self, needed: float, points: list[Point], students: list[tuple[Candidate, float]]
     ) -> Point | Candidate | None:
         best, points = self._standings.best(), [point for point in points if self._fits(point.size, point.distance)]
-        fast = [point for point in points if point.speedup >= _LEAST_GAIN * needed]
+        fast = [point for point in points if point.speedup >= LEAST_GAIN * needed]
         if closer := [point for point in fast if not best or point.distance < 0.9 * best.distance]:
             return min(closer, key=lambda point: point.distance)
         if best:
@@ -207,7 +206,7 @@ class Strategy:
             if each.speedup >= needed and self._fits(each.working_size, each.distance / shrinkage)
         ]:
             return min(near, key=lambda each: each.distance)
-        reached = _LEAST_GAIN * max(each.speedup for each in self._measured())
+        reached = LEAST_GAIN * max(each.speedup for each in self._measured())
         return max((point for point in points if point.speedup > reached), key=lambda p: p.speedup, default=None)
 
     def _students(self, plans: Sequence[Plan]) -> list[tuple[Candidate, float]]:
@@ -232,7 +231,7 @@ class Strategy:
     def _expected_gain(self, point: Point, residual: float = 0, newness: float = 1) -> float:
         """The expected gain in speed over the best candidate, as a share of it. `newness` scales the noise."""
         gain = point.speedup / self._best_speedup()
-        if gain < _LEAST_GAIN:
+        if gain < LEAST_GAIN:
             return 0
         chance = self._chance(point.size, point.distance, residual, newness)
         return max((gain - 1) * chance, self._cascade_gain(point.speedup, point.distance))
@@ -263,7 +262,7 @@ class Strategy:
         nearest = sorted(known, key=lambda pair: abs(math.log(pair[0] / distance)))[:3]
         passed_on = fmean(ms * (distance / own) ** _PASSING_POWER for own, ms in nearest)
         gain = 1 / (1 / speedup + passed_on / self._baseline_ms) / self._best_speedup()
-        return gain - 1 if gain >= _LEAST_GAIN else 0
+        return gain - 1 if gain >= LEAST_GAIN else 0
 
     def _passed_on_ms(self, first: Candidate) -> float:
         if self._cascades and first.name not in self._passing_on:

@@ -11,6 +11,8 @@ from torch import nn
 
 import otx_opt
 from otx_opt import InputError
+from otx_opt.pipeline.conclusion import seconds_to_conclude
+from otx_opt_tasks.classification import ClassificationTask
 from tests.support import shapes, tasks, tiny
 
 SEARCH = "recipe.stages.search.modifiers.pruning_search"
@@ -143,3 +145,17 @@ def test_onnx_runtime_gets_smooth_quant_and_float_layers(data, tmp_path, monkeyp
     assert smoothed.drop < plain.drop / 3
     assert partly_float.details.float_layers
     assert partly_float.drop < 0.8 * plain.drop
+
+
+def test_an_export_that_nobody_asked_for_takes_little_of_the_time_limit(model, data, tmp_path):
+    reserves = []
+
+    class Watched(ClassificationTask):
+        def _optimize(self, job):
+            job.control.baseline_seconds = 100
+            reserves.append(seconds_to_conclude(job))
+
+    task = tiny.make_task(exported(model, tmp_path / "m.onnx"), kind=Watched, **{"job.time_limit": 200})
+    with pytest.raises(otx_opt.BudgetNotMet):
+        task.optimize(otx_opt.OptimizationType.POT, task.read_dataset(data), otx_opt.ModelEntity())
+    assert 40 < reserves[0] < 50

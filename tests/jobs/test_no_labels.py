@@ -76,6 +76,7 @@ def test_disagreement_counts_even_where_the_original_is_wrong(model, data):
     with pytest.raises(otx_opt.BudgetNotMet) as missed:
         task.optimize(otx_opt.OptimizationType.POT, otx_opt.read_unlabelled(data), otx_opt.ModelEntity())
     assert missed.value.report.drop == pytest.approx(200 / 3, abs=5)
+    assert missed.value.report.expected_drop >= missed.value.report.drop
 
 
 def test_further_images_serve_for_fitting_and_as_evidence(model, data, optimized, photos, tmp_path):

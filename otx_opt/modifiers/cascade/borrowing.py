@@ -15,12 +15,13 @@ from otx_opt.entities.quantization import QuantizationSettings
 from otx_opt.entities.report import Candidate
 from otx_opt.gate.gate import Proposal
 from otx_opt.job.job import Job
+from otx_opt.job.memory import return_free_memory
 from otx_opt.modifiers.distillation import Distil
 from otx_opt.modifiers.learning_rate import LearningRate
 from otx_opt.modifiers.pruning.least_squares import Regression
 from otx_opt.modifiers.quantization.linear_layers import multiply_adds
 from otx_opt.modifiers.quantization.post_training import quantize
-from otx_opt.modifiers.student_training import return_free_memory, student_runner
+from otx_opt.modifiers.student_training import student_runner
 from otx_opt.network.head import Head
 from otx_opt.network.network import Network
 from otx_opt.network.programs.translation import WEIGHTED

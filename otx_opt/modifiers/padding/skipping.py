@@ -41,10 +41,16 @@ def skip_padding(job: Job, most: int) -> None:
     standings, padding = job.gate.standings, _padding(job)
     ranked = [each.name for each in standings.qualifying() if each.is_plain and not each.details.trims]
     for parent in map(standings.__getitem__, job.workspace.remember(f"padding-{job.stage}", lambda: ranked[:_TRIES])):
-        if trims := _worthwhile(padding, parent.working_size, most):
+        in_time = job.workspace.remember(f"branches-{parent.name}", lambda: _branches_in_time(job, most))
+        if trims := _worthwhile(padding, parent.working_size, in_time):
             origin = Origin(f"{parent.name}-unpadded", parent.name, Details(trims=trims))
             if job.gate.judge(origin, partial(_proposal, job, parent, trims, padding)).within_budget:
                 return
+
+
+def _branches_in_time(job: Job, most: int) -> int:
+    seconds = min((each.making_seconds for each in job.gate.standings if each.details.quantization), default=0)
+    return int(min((job.control.remaining - 1.5 * job.control.judging_seconds) / (seconds + 1e-3), most))
 
 
 def _can_skip(job: Job) -> bool:

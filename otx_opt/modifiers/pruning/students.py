@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from otx_opt.entities.report import Candidate
 from otx_opt.gate.gate import Proposal
 from otx_opt.job.job import Job
+from otx_opt.job.memory import return_free_memory
 from otx_opt.modifiers.pruning import Pruning
 from otx_opt.modifiers.pruning.shrinking import Shrinker
 from otx_opt.modifiers.quantization.post_training import few_images, quantize
 from otx_opt.modifiers.quantization.trials import best_int8
-from otx_opt.modifiers.student_training import return_free_memory, student_runner
+from otx_opt.modifiers.student_training import student_runner
 from otx_opt.network.network import Network
 from otx_opt.runner.hook import Hook
 from otx_opt.runner.runner import Runner

@@ -51,7 +51,7 @@ class Accuracy(Metric):
         closest = min(distances(scale), distances(1), key=lambda each: each.mean())
         implied = [truth.max(1) - truth[np.arange(len(truth)), logits.argmax(1)] for truth, logits in chunks()]
         weights = self._image_weights([*targets, *original[len(targets) :].argmax(1)])
-        change = calibration.relative_change(*(each - each.mean(1, keepdims=True) for each in (original, outputs)))
+        change = _relative_change(original, outputs)
         return Deviation(weights * closest, 100 * float((weights * np.concatenate(implied)).mean()), change=change)
 
     def class_scores(self, outputs: np.ndarray, targets: Sequence[int]) -> dict[int, tuple[int, float]]:
@@ -88,6 +88,20 @@ class BalancedAccuracy(Accuracy):
     def _image_weights(self, targets: Sequence[int]) -> np.ndarray:
         weights = 1 / np.bincount(targets)[np.asarray(targets)]
         return weights / weights.mean()
+
+
+class Agreement(Accuracy):
+    """Against the original's own answers, every changed answer is a loss, however close the call."""
+
+    name = "agreement"
+
+    def deviation(self, original: np.ndarray, outputs: np.ndarray, targets: Sequence[int]) -> Deviation:
+        changed = original.argmax(1) != outputs.argmax(1)
+        return Deviation(100.0 * changed, doubt=0.01, change=_relative_change(as_logits(original), as_logits(outputs)))
+
+
+def _relative_change(original: np.ndarray, outputs: np.ndarray) -> float:
+    return calibration.relative_change(*(each - each.mean(1, keepdims=True) for each in (original, outputs)))
 
 
 def _correct(outputs: np.ndarray, targets: Sequence[int]) -> np.ndarray:

@@ -21,7 +21,7 @@ from otx_opt import (
     read_unlabelled,
 )
 from otx_opt_tasks.classification import datasets, multi_label
-from otx_opt_tasks.classification.accuracy import Accuracy, BalancedAccuracy, are_probabilities, as_logits
+from otx_opt_tasks.classification.accuracy import Accuracy, Agreement, BalancedAccuracy, are_probabilities, as_logits
 from otx_opt_tasks.classification.cascading import ManyLabels, OneLabel
 from otx_opt_tasks.classification.named import named_dataset
 from otx_opt_tasks.classification.targets import in_model_order
@@ -156,6 +156,10 @@ class ClassificationTask(BaseTask):
         if label_schema.multi_label:
             return [multi_label.AveragePrecision(), multi_label.F1()]
         return [Accuracy(), BalancedAccuracy()]
+
+    @classmethod
+    def metric_without_labels(cls, label_schema: LabelSchemaEntity) -> Metric:
+        return multi_label.F1() if label_schema.multi_label else Agreement()
 
     @classmethod
     def model_info(cls, description: Description) -> dict[str, str]:
