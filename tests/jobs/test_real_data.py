@@ -193,7 +193,9 @@ def test_exported_layouts(task, path, expected):
 def test_roboflows_three_exports_hold_the_same_boxes():
     def boxes(layout):
         dataset = DetectionTask.read_dataset(SAMPLES / "roboflow_dataset" / layout)
-        return {(item.subset, item.media.name): np.round(item.target, 6)[:, :5].tolist() for item in dataset}
+        return {
+            (item.subset, item.media.name): np.round([box[:5] for box in item.target], 6).tolist() for item in dataset
+        }
 
     assert boxes("coco") == boxes("voc") == boxes("yolo")
 

@@ -76,7 +76,8 @@ class MeanAveragePrecision(Metric):
         detections = [real(rows) for rows in self.rows(outputs)]
 
         def fits_of(image: int, label: int) -> np.ndarray:
-            ours = np.flatnonzero(detections[image][:, LABEL] == label)[: self.most_detections]
+            best_first = np.argsort(-detections[image][:, SCORE], kind="stable")
+            ours = best_first[detections[image][best_first, LABEL] == label][: self.most_detections]
             return fits[image][ours][:, [box.label == label for box in targets[image]]].astype(float)
 
         truth = [
