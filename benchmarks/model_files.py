@@ -46,15 +46,14 @@ def against_nncf(runs: list[Run], bench: Bench, out: Path) -> list[float]:
 
 
 def onnx(data: Path, out: Path) -> None:
-    """A fifth of the ONNX job's time goes to exporting its result, so both have as long to search."""
     flags = [*FASTEST, "--data", data / "flowers", "--time-limit"]
     steps = write_onnx(data, out / "flowers.onnx")
     runs = {
         "in PyTorch, flowers, `fastest`, budget 1, 90s": run_job(
             [*flowers_model(data), *flags, 90], out / "from-pytorch"
         ),
-        "as ONNX, flowers, `fastest`, budget 1, 115s": run_job(
-            ["--model", out / "flowers.onnx", *steps, *flags, 115], out / "from-onnx"
+        "as ONNX, flowers, `fastest`, budget 1, 90s": run_job(
+            ["--model", out / "flowers.onnx", *steps, *flags, 90], out / "from-onnx"
         ),
     }
     for (form, run), speed in zip(

@@ -254,7 +254,7 @@ def test_weights_come_from_the_hub(tmp_path):
     assert record.score > 50
 
 
-@pytest.mark.parametrize(("name", "score"), [("yolo11n", 44.2), ("yolo11n-seg", 36.2)])
+@pytest.mark.parametrize(("name", "score"), [("yolo11n", 44.2), ("yolo11n-seg", 36.4)])
 def test_ultralytics_exports_score_as_in_its_own_validator(name, score):
     found = otx_opt.evaluate(DATA / f"yolo/{name}_openvino_model", DATA / "coco")
     assert found["score"] == pytest.approx(score, abs=0.5)
