@@ -49,11 +49,11 @@ def onnx(data: Path, out: Path) -> None:
     flags = [*FASTEST, "--data", data / "flowers", "--time-limit"]
     steps = write_onnx(data, out / "flowers.onnx")
     runs = {
-        "in PyTorch, flowers, `fastest`, budget 1, 90s": run_job(
-            [*flowers_model(data), *flags, 90], out / "from-pytorch"
+        "in PyTorch, flowers, `fastest`, budget 1, 3m": run_job(
+            [*flowers_model(data), *flags, "3m"], out / "from-pytorch"
         ),
-        "as ONNX, flowers, `fastest`, budget 1, 90s": run_job(
-            ["--model", out / "flowers.onnx", *steps, *flags, 90], out / "from-onnx"
+        "as ONNX, flowers, `fastest`, budget 1, 3m": run_job(
+            ["--model", out / "flowers.onnx", *steps, *flags, "3m"], out / "from-onnx"
         ),
     }
     for (form, run), speed in zip(
@@ -63,12 +63,12 @@ def onnx(data: Path, out: Path) -> None:
 
 
 def unlabelled(data: Path, out: Path) -> None:
-    flags = [*flowers_model(data), *FASTEST, "--unlabelled", data / "flowers", "--max-drop", 3, "--time-limit", "150s"]
+    flags = [*flowers_model(data), *FASTEST, "--unlabelled", data / "flowers", "--max-drop", 3, "--time-limit", "5m"]
     run, bench = run_job(flags, out / "unlabelled"), Bench(data / "flowers")
     steps = otx_opt.Description.read(run.baseline).preprocessing
     by_labels = bench.score(run.baseline, steps) - bench.score(run.model, steps)
     drop = f"{run.report.drop:.1f}, and {by_labels:.1f} by the hidden labels"
-    row("ResNet-18, flowers without labels, `fastest`, budget 3, 150s", run, drop, *against_nncf([run], bench, out))
+    row("ResNet-18, flowers without labels, `fastest`, budget 3, 5m", run, drop, *against_nncf([run], bench, out))
 
 
 def generic(data: Path, out: Path) -> None:
@@ -83,11 +83,11 @@ def generic(data: Path, out: Path) -> None:
         for run in (CompiledModel(graph).outputs for graph in (original, peer))
     )
     their_drop = 100 - CosineSimilarity().score(after, list(before))
-    flags = ["--task", "generic", "--model", name, "--data", data / "flowers", "--time-limit", "150s"]
+    flags = ["--task", "generic", "--model", name, "--data", data / "flowers", *FASTEST, "--time-limit", "6m"]
     run = run_job([*flags, "--max-drop", f"{their_drop:.2f}"], out / "dinov2")
     _, (theirs, _), (ours, _) = bench.time([run.baseline, peer, run.model])
     drop = f"{run.report.drop:.1f}, against NNCF's {their_drop:.1f}"
-    row("DINOv2-small as `generic`, flowers, `nncf_quantization`, 150s", run, drop, ours.speedup / theirs.speedup)
+    row("DINOv2-small as `generic`, flowers, `fastest`, 6m", run, drop, ours.speedup / theirs.speedup)
 
 
 def main() -> None:

@@ -47,10 +47,11 @@ from otx_opt.search.forecast import Point
 from otx_opt.search.options import PruningSearch
 from otx_opt.search.strategy import Step, Strategy
 from otx_opt_tasks.classification import ClassificationTask
+from otx_opt_tasks.classification.accuracy import Accuracy
 from otx_opt_tasks.classification.cascading import OneLabel
 
 CASCADING = OneLabel()
-SCORING = Scoring(ClassificationTask, otx_opt.LabelSchemaEntity([]), Hyperparameters().job)
+SCORING = Scoring(ClassificationTask, otx_opt.LabelSchemaEntity([]), Hyperparameters().job, Accuracy())
 JOBS = 200
 SECONDS = 900
 POOL_IMAGES = 6000

@@ -25,8 +25,8 @@ CASES = {
     "detect": ("YOLO11n, COCO", "yolo11n", "coco", "nncf_quantization", "3m"),
     "segment": ("YOLO11n-seg, COCO", "yolo11n-seg", "coco", "nncf_quantization", "3m"),
     "pose": ("YOLOv8n-pose, COCO without labels", "yolov8n-pose", "coco", "nncf_quantization", "3m"),
-    "detect-fastest": ("YOLO11n, COCO", "yolo11n", "coco", "fastest", "6m"),
-    "bccd-fastest": ("YOLO11n, BCCD", "bccd", "bccd", "fastest", "8m"),
+    "detect-fastest": ("YOLO11n, COCO", "yolo11n", "coco", "fastest", "15m"),
+    "bccd-fastest": ("YOLO11n, BCCD", "bccd", "bccd", "fastest", "15m"),
 }
 
 

@@ -112,9 +112,7 @@ def _make(job: Job, source: Source, options: ExportOptions, folder: Path, plain:
         runs = {each: kind.original.reading(run) if kind.original else run for each, run in kind.load(folder).items()}
         _check_other_shapes(kind, runs["f32"])
         runs = {each: _one_at_a_time(run, kind.batch) for each, run in runs.items()}
-        deployed = Evaluator.of(job).as_deployed(
-            runs, description, items, f"Scoring {name}", branches=bool(source.cascade)
-        )
+        deployed = Evaluator.of(job).as_deployed(runs, description, items, f"Scoring {name}", branches=source.branches)
         outputs, further = deployed.get(precision, deployed["f32"]), reference.further_drops(deployed.values())
         worst = max(deployed.values(), key=reference.plain_drop)
         holds = goal.allows(reference.plain_drop(worst), further)

@@ -20,7 +20,7 @@ from otx_opt.network.storage import has_module, restored
 from otx_opt.network.stored_weights import StoredWeights
 from otx_opt.recipe.recipe import Recipe
 from otx_opt.runtimes.choice import runtime_of
-from otx_opt.runtimes.ir import IR_FILES, Description, entity_model
+from otx_opt.runtimes.ir import IR_FILES, Description, entity_model, stages_of
 
 
 @dataclass
@@ -46,6 +46,11 @@ class Source:
     """The one that it was timed at."""
     cascade: "CascadeSource | None" = None
     """If the model is a cascade. The other fields are then those of the best plain candidate."""
+
+    @property
+    def branches(self) -> bool:
+        """Whether images take different ways through it."""
+        return bool(self.cascade) or (self.int8 is not None and len(stages_of(self.int8)) > 1)
 
     @classmethod
     def of_network(cls, job: Job) -> Self:

@@ -73,7 +73,7 @@ def measure_baseline(job: Job, parent: ModelEntity | None = None, *, check: bool
 
     scoring = Scoring(job.problem, job.data.label_schema, job.options.job, job.metric)
     validation = Reference(scoring, outputs, targets_of(splits.validation), splits.independent, unlabelled)
-    if job.problem.uses_labels and not job.data.has_labels and not job.terms.validation_fn and not validation.score:
+    if job.scores_agreement and not validation.score:
         raise InputError(
             "The original model finds nothing that it is sure of in the validation images, so there is nothing to "
             "agree with. Check its preprocessing, or give images of what it was trained on."
@@ -101,11 +101,15 @@ def _save_and_score(job: Job, parent: ModelEntity | None) -> None:
     with atomic_path(job.workspace.candidate_folder(BASELINE)) as staging:
         store.save(model, description, staging, ir)
         run, evidence = job.runtime.load(job.runtime.read(staging)).outputs, job.data.splits.evidence
-        outputs = Evaluator.of(job).outputs(run, description, items + evidence, "Scoring the original")
+        # The rows that came with the original's answers are OpenVINO's, and lack the user's own score.
+        rows = dict(job.data.answered_rows if job.runtime.runs_ir and not job.terms.validation_fn else {})
+        if rest := [item for item in items + evidence if item not in rows]:
+            rows |= zip(rest, Evaluator.of(job).outputs(run, description, rest, "Scoring the original"), strict=True)
+        outputs = np.stack([rows[item] for item in items + evidence])
         if settings := job.problem.tune(task_rows(outputs[: len(items)]), targets_of(items)):
             store.save(model, replace(description, settings=settings), staging, ir)
         np.save(staging / "outputs.npy", outputs)
-    job.workspace.write("baseline-seconds", time.monotonic() - started)
+    job.workspace.write("baseline-seconds", time.monotonic() - started + job.data.answering_seconds)
 
 
 def _check(job: Job, outputs: np.ndarray) -> None:

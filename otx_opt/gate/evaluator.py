@@ -1,7 +1,9 @@
 """The one loop that runs a model over images, for scoring."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Self
 
 import numpy as np
@@ -63,8 +65,7 @@ class Evaluator:
             self.problem.of_whole_image(run(batch), description, self.loader.sizes[item])
             for batch, item in zip(inputs, items, strict=True)
         )
-        # NumPy's threads spin after each product, and would take the cores from the model.
-        with ThreadpoolController().select(internal_api="openblas").limit(limits=1):
+        with without_blas_threads():
             return self.problem.summarize(outputs, targets_of(items), description)
 
     def as_deployed(
@@ -86,6 +87,16 @@ class Evaluator:
 
         differing = [each for each in runs if each == "f32" or branches or first_rows(each) != first_rows("f32")]
         return {each: self.outputs(runs[each], description, items, step) for each in differing}
+
+
+def without_blas_threads() -> AbstractContextManager[Any]:
+    """NumPy's threads spin after each product, and would take the cores from the model."""
+    return _blas().limit(limits=1)
+
+
+@cache
+def _blas() -> Any:
+    return ThreadpoolController().select(internal_api="openblas")
 
 
 def targets_of(items: Sequence[DatasetItemEntity]) -> list[Any]:

@@ -27,9 +27,9 @@ class Scoring:
         problem: Problem | type[Problem],
         label_schema: LabelSchemaEntity,
         options: JobParameters,
-        metric: Metric | None = None,
+        metric: Metric,
     ) -> None:
-        self.metric = metric or problem.metric_named(options.metric, label_schema)
+        self.metric = metric
         self.class_names, self.budgeted = label_schema.names, list(options.budgets)
         metrics = problem.metrics(label_schema)
         self.by_name = {metric.name.lower(): metric for metric in metrics}

@@ -43,6 +43,9 @@ class JobData:
     """Gives the original's answer as a target, in a job that has unlabelled images."""
     given_targets: dict[DatasetItemEntity, Any] = field(default_factory=dict)
     """What the data itself has for the validation and test images that got such an answer."""
+    answered_rows: dict[DatasetItemEntity, np.ndarray] = field(default_factory=dict)
+    """What the metrics read of the original's outputs for those images, so that it runs only once on each."""
+    answering_seconds: float = 0
 
     def target_of(self, item: DatasetItemEntity) -> Any:
         """An unlabelled training image is answered only if it is trained on."""

@@ -86,11 +86,15 @@ class Job:
         return OwnScore(metric) if self.terms.validation_fn else metric
 
     @property
+    def scores_agreement(self) -> bool:
+        """The original's answers stand in for the labels that the task would use."""
+        return self.problem.uses_labels and not self.data.has_labels and not self.terms.validation_fn
+
+    @property
     def metric_title(self) -> str:
-        is_agreement = self.problem.uses_labels and not self.data.has_labels and not self.terms.validation_fn
-        if is_agreement and not self.options.job.metric:
+        if self.scores_agreement and not self.options.job.metric:
             return "agreement"
-        return self.metric.name + " against the original" * is_agreement
+        return self.metric.name + " against the original" * self.scores_agreement
 
     @property
     def outputs(self) -> Path:

@@ -1,18 +1,22 @@
 """Lets the original's answers stand in for the labels that images lack."""
 
+import time
 from dataclasses import replace
 from functools import cache
 from typing import Any
 
+import numpy as np
 import openvino as ov
 
 from otx_opt.data.duplicates import Items
 from otx_opt.entities.dataset import DatasetItemEntity
 from otx_opt.errors import InputError
+from otx_opt.gate.evaluator import without_blas_threads
 from otx_opt.job.job import Job
 from otx_opt.network.finishing import to_openvino
 from otx_opt.runtimes.ir import Description
 from otx_opt.runtimes.openvino import CompiledModel
+from otx_opt.task.problem import Outputs
 
 
 def answer_unlabelled(job: Job, ancestor: ov.Model | None) -> None:
@@ -30,18 +34,23 @@ def answer_unlabelled(job: Job, ancestor: ov.Model | None) -> None:
     )
     description = Description(problem.name, data.label_schema, steps)
 
-    @cache
-    def answer(item: DatasetItemEntity) -> Any:
-        outputs, size = model.outputs(next(data.loader.inputs([item], steps))), data.loader.sizes[item]
-        return problem.own_target(problem.of_whole_image(outputs, description, size), description, size)
+    def ask(item: DatasetItemEntity, batch: np.ndarray) -> tuple[Any, Outputs]:
+        outputs = problem.of_whole_image(model.outputs(batch), description, size := data.loader.sizes[item])
+        return problem.own_target(outputs, description, size), outputs
 
     def answered(items: Items) -> Items:
-        found = [
-            replace(item, target=answer(item)) for item in job.control.track("Asking the original", items, len(items))
-        ]
-        data.given_targets |= {new: old.target for new, old in zip(found, items, strict=True)}
+        found, inputs = [], job.control.track("Asking the original", data.loader.inputs(items, steps), len(items))
+        for item, batch in zip(items, inputs, strict=True):
+            target, outputs = ask(item, batch)
+            found.append(new := replace(item, target=target))
+            data.given_targets[new] = item.target
+            data.answered_rows[new] = problem.summarize([outputs], [target], description)[0]
         return found
 
-    data.answer, splits.evidence = answer, answered(splits.evidence)
-    if not data.has_labels:
-        splits.validation, splits.test = answered(splits.validation), answered(splits.test)
+    data.answer, started = cache(lambda item: ask(item, next(data.loader.inputs([item], steps)))[0]), time.monotonic()
+    with without_blas_threads():
+        splits.evidence = answered(splits.evidence)
+        if not data.has_labels:
+            splits.validation = answered(splits.validation)
+            data.answering_seconds = time.monotonic() - started
+            splits.test = answered(splits.test)

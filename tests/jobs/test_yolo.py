@@ -24,7 +24,6 @@ BOXED = otx_opt.Preprocessing(
     input_size=yolo.SIZE, mean=(0,) * 3, std=(1,) * 3, resize="letterbox", crop_pct=1, antialias=False, pad_value=114
 )
 IMAGE = otx_opt.to_input(shapes.scenes({"val": 1})[0][2], BOXED)
-WHOLE = {"recipe.stages.padding.when": "never"}
 
 
 @pytest.fixture(scope="module")

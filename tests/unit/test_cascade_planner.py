@@ -19,10 +19,11 @@ from otx_opt.runtimes.openvino import OPENVINO, CompiledModel
 from otx_opt.runtimes.timing import Timer, Workload
 from otx_opt.search.cascade_planner import CascadePlanner, cascade_outputs
 from otx_opt_tasks.classification import ClassificationTask
+from otx_opt_tasks.classification.accuracy import Accuracy
 from otx_opt_tasks.classification.cascading import OneLabel
 from otx_opt_tasks.common.calibration import softmax
 
-SCORING = Scoring(ClassificationTask, LabelSchemaEntity([]), Hyperparameters().job)
+SCORING = Scoring(ClassificationTask, LabelSchemaEntity([]), Hyperparameters().job, Accuracy())
 BASELINE_MS = 40
 # The noise on a model's logits, and its milliseconds.
 MODELS = {"int8": (0.1, 20), "middle": (1.2, 4), "small": (3, 1), "other": (3.5, 0.8)}

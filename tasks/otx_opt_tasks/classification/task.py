@@ -9,13 +9,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from otx_opt import (
-    BaseTask,
     Cascading,
     DatasetEntity,
     InputError,
     LabelSchemaEntity,
     Metric,
-    ModelTemplate,
     Outputs,
     holds_only_images,
     read_unlabelled,
@@ -26,18 +24,19 @@ from otx_opt_tasks.classification.cascading import ManyLabels, OneLabel
 from otx_opt_tasks.classification.named import named_dataset
 from otx_opt_tasks.classification.targets import in_model_order
 from otx_opt_tasks.common.calibration import sigmoid, softmax
-from otx_opt_tasks.common.ultralytics import metadata_of, task_of
+from otx_opt_tasks.common.task import BuiltInTask
 
 if TYPE_CHECKING:
     import openvino as ov
-    from torch import Tensor, nn
+    from torch import Tensor
 
     from otx_opt import Description, Network
+    from otx_opt_tasks.common.families import Loader
 
 _LEAST_PROBABILITY = 1e-30
 
 
-class ClassificationTask(BaseTask):
+class ClassificationTask(BuiltInTask):
     """Image classification, scored by top-1 accuracy or, if images have several classes, by mAP."""
 
     name = "classification"
@@ -71,24 +70,10 @@ class ClassificationTask(BaseTask):
         return int(outputs[0].argmax())
 
     @classmethod
-    def recognizes(cls, file: Path) -> bool:
-        return task_of(metadata_of(file)) == cls.name
-
-    @classmethod
-    def known_models(cls) -> list[str]:
+    def loader(cls) -> Loader:
         from otx_opt_tasks.classification.models import LOADER
 
-        return LOADER.specs()
-
-    def load_network(self, template: ModelTemplate, new_head: int | None = None) -> Network:
-        from otx_opt_tasks.classification.models import LOADER
-
-        return LOADER.load(template, new_head)
-
-    def rebuild_module(self, architecture: dict[str, Any], own_model: str | nn.Module | None) -> nn.Module:
-        from otx_opt_tasks.classification.models import LOADER
-
-        return LOADER.rebuild(architecture, own_model)
+        return LOADER
 
     def count_classes(self, network: Network) -> int:
         outputs = network.example_outputs()[0]

@@ -2,16 +2,14 @@
 
 import copy
 import importlib
-import json
 import sys
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from torch import nn
 
-from otx_opt import InputError, LabelSchemaEntity, ModelTemplate, first_line, unknown_name
+from otx_opt import InputError, ModelTemplate, first_line, unknown_name
 
 
 def exported_file(template: ModelTemplate) -> Path | None:
@@ -90,26 +88,3 @@ def check_timm_name(name: str) -> None:
         raise InputError(unknown_name("timm model", architecture, timm.list_models()))
     if tag and name not in (tagged := timm.list_pretrained(f"{architecture}.*")):
         raise InputError(unknown_name("timm model", name, tagged))
-
-
-def import_transformers() -> Any:
-    try:
-        import transformers
-    except ImportError as error:
-        raise InputError("hf: models need transformers. Install otx-opt with its [hf] extra.") from error
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    return transformers
-
-
-def stored_hf_config(text: str) -> Any:
-    # An `..._implementation` may name a kernel on the hub, which is code.
-    stored = json.loads(
-        text, object_hook=lambda values: {key: values[key] for key in values if "_implementation" not in key}
-    )
-    return import_transformers().AutoConfig.for_model(**stored)
-
-
-def hf_labels(config: Any) -> LabelSchemaEntity | None:
-    names = [config.id2label[index] for index in range(config.num_labels)]
-    return None if names[0] == "LABEL_0" else LabelSchemaEntity.from_labels(names)

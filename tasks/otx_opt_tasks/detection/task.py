@@ -12,18 +12,16 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from otx_opt import (
-    BaseTask,
     DatasetEntity,
     LabelSchemaEntity,
     Metric,
-    ModelTemplate,
     Outputs,
     Region,
     holds_only_images,
     read_unlabelled,
     some_of,
 )
-from otx_opt_tasks.common.ultralytics import metadata_of, task_of
+from otx_opt_tasks.common.task import BuiltInTask
 from otx_opt_tasks.detection import datasets
 from otx_opt_tasks.detection.agreement import DOUBTFUL_SCORE, SURE_SCORE, Agreement
 from otx_opt_tasks.detection.boxes import LABEL, SCORE, Box, Objects, Shape, areas, seen_in
@@ -32,13 +30,13 @@ from otx_opt_tasks.detection.metrics import MAP, MAP50, best_threshold
 
 if TYPE_CHECKING:
     import openvino as ov
-    from torch import Tensor, nn
+    from torch import Tensor
 
     from otx_opt import Description, Network
     from otx_opt_tasks.common.families import Loader
 
 
-class DetectionTask(BaseTask):
+class DetectionTask(BuiltInTask):
     """Object detection, scored by COCO's mAP."""
 
     name = "detection"
@@ -92,18 +90,10 @@ class DetectionTask(BaseTask):
         return [None] * len(places)
 
     @classmethod
-    def recognizes(cls, file: Path) -> bool:
-        return task_of(metadata_of(file)) == cls.name
+    def loader(cls) -> Loader:
+        from otx_opt_tasks.detection.models import loader_for
 
-    @classmethod
-    def known_models(cls) -> list[str]:
-        return _loader(cls).specs()
-
-    def load_network(self, template: ModelTemplate, new_head: int | None = None) -> Network:
-        return _loader(type(self)).load(template, new_head)
-
-    def rebuild_module(self, architecture: dict[str, Any], own_model: str | nn.Module | None) -> nn.Module:
-        return _loader(type(self)).rebuild(architecture, own_model)
+        return loader_for(cls.kind)
 
     def count_classes(self, network: Network) -> int:
         return _detector(network).count_classes(network)
@@ -203,12 +193,6 @@ class DetectionTask(BaseTask):
             pen.rectangle(pen.textbbox(found["box"][:2], text, font), fill=color)
             pen.text(found["box"][:2], text, "black", font)
         return drawn
-
-
-def _loader(task: type[DetectionTask]) -> Loader:
-    from otx_opt_tasks.detection.models import loader_for
-
-    return loader_for(task.kind)
 
 
 def _detector(network: Network) -> Any:

@@ -6,12 +6,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from otx_opt import InputError, Network, Preprocessing, one_or_all
+from otx_opt import InputError, Network, one_or_all
 from otx_opt_tasks.classification.models import families as classifiers
 from otx_opt_tasks.common import sources
 from otx_opt_tasks.common.exported import ModelFile, Reading, load_exported
 from otx_opt_tasks.common.families import Architecture, Family, Loader, OwnCode, State, load_fitting
-from otx_opt_tasks.common.hf_processor import follow_processor
+from otx_opt_tasks.common.hugging_face import Pretrained, import_transformers, stored_config
 
 
 class Timm(Family):
@@ -49,26 +49,20 @@ class HuggingFace(Family):
         return self._network(name, state, source)
 
     def build(self, architecture: Architecture) -> nn.Module:
-        config = sources.stored_hf_config(architecture["config"])
+        config = stored_config(architecture["config"])
         return _own_class(config)._from_config(config)
 
     def _network(self, name: str, state: State | None, source: object) -> Network:
-        transformers = sources.import_transformers()
-        with sources.fetching(f"hf:{name}"):
-            config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-            processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
-            module, loading = _own_class(config).from_pretrained(
-                None if state else name, config=config, state_dict=state, output_loading_info=True
-            )
-        if missing := [key for key in loading["missing_keys"] if "num_batches_tracked" not in key]:
-            raise InputError(f"{source} has no weights for {min(missing)}, which a {type(module).__name__} needs.")
-        architecture = {"name": name, "config": config.to_json_string(use_diff=False)}
-        return follow_processor(Network(module, Preprocessing(), architecture), processor)
+        found = Pretrained(name)
+        module, missing = found.load(_own_class(found.config), state)
+        if missing:
+            raise InputError(f"{source} has no weights for {missing[0]}, which a {type(module).__name__} needs.")
+        return found.network(module)
 
 
 def _own_class(config: Any) -> Any:
     """The library's class that the model was saved from, or else its bare backbone."""
-    transformers = sources.import_transformers()
+    transformers = import_transformers()
     found = getattr(transformers, str((config.architectures or [""])[0]), None)
     is_model = isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)
     return found if is_model else transformers.MODEL_MAPPING[type(config)]

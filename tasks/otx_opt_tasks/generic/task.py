@@ -9,30 +9,29 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from otx_opt import (
-    BaseTask,
     DatasetEntity,
     InputError,
     LabelSchemaEntity,
     Metric,
-    ModelTemplate,
     Outputs,
     all_of,
     read_unlabelled,
     some_of,
 )
+from otx_opt_tasks.common.task import BuiltInTask
 from otx_opt_tasks.common.torch_data import read_pairs
-from otx_opt_tasks.common.ultralytics import metadata_of, task_of
 from otx_opt_tasks.generic.metrics import CosineSimilarity, RelativeError, sketch
 
 if TYPE_CHECKING:
-    from torch import Tensor, nn
+    from torch import Tensor
 
     from otx_opt import Description, Network
+    from otx_opt_tasks.common.families import Loader
 
 _MOST_LISTED_VALUES = 4096
 
 
-class GenericTask(BaseTask):
+class GenericTask(BuiltInTask):
     """Any image model, such as one for embeddings or depth, held close to its own outputs. It needs no labels."""
 
     name = "generic"
@@ -56,24 +55,10 @@ class GenericTask(BaseTask):
         return sketch(outputs)
 
     @classmethod
-    def recognizes(cls, file: Path) -> bool:
-        return task_of(metadata_of(file)) == cls.name
-
-    @classmethod
-    def known_models(cls) -> list[str]:
+    def loader(cls) -> Loader:
         from otx_opt_tasks.generic.models import LOADER
 
-        return LOADER.specs()
-
-    def load_network(self, template: ModelTemplate, new_head: int | None = None) -> Network:
-        from otx_opt_tasks.generic.models import LOADER
-
-        return LOADER.load(template, None)
-
-    def rebuild_module(self, architecture: dict[str, Any], own_model: str | nn.Module | None) -> nn.Module:
-        from otx_opt_tasks.generic.models import LOADER
-
-        return LOADER.rebuild(architecture, own_model)
+        return LOADER
 
     def count_classes(self, network: Network) -> int:
         network.architecture["outputs"], network.label_schema = len(network.example_outputs()), None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,7 +12,8 @@ from otx_opt import LabelSchemaEntity, Metric, Outputs, Region
 from otx_opt_tasks.detection.boxes import Objects
 from otx_opt_tasks.detection.metrics import LOOSE_THRESHOLDS, STRICT_THRESHOLDS
 from otx_opt_tasks.detection.shape_metrics import with_shapes
-from otx_opt_tasks.detection.task import DetectionTask, detections_in
+from otx_opt_tasks.detection.shape_task import ShapeTask
+from otx_opt_tasks.detection.task import detections_in
 from otx_opt_tasks.instance_segmentation.masks import MaskPrecision, Masks
 from otx_opt_tasks.instance_segmentation.outlines import Outline, OutlineReader, scoring_size
 
@@ -20,13 +21,12 @@ if TYPE_CHECKING:
     from otx_opt import Description
 
 
-class InstanceSegmentationTask(DetectionTask):
+class InstanceSegmentationTask(ShapeTask):
     """Instance segmentation, scored by COCO's mask mAP."""
 
     name = kind = "instance_segmentation"
     domain = "INSTANCE_SEGMENTATION"
     output_names = ("boxes", "labels", "coefficients", "prototypes")
-    dataset_layouts = ("COCO", "YOLO")
     shapes = OutlineReader()
     script_shapes = """\
             cells, columns = outputs[3].shape[2:]
@@ -52,16 +52,9 @@ class InstanceSegmentationTask(DetectionTask):
         return [Outline.of(masks.whole(place, scoring_size(size))) for place in places]
 
     @classmethod
-    def summarize(cls, outputs: Iterable[Outputs], targets: Sequence[Objects], description: Description) -> np.ndarray:
-        def summary(own: Outputs, objects: Objects) -> np.ndarray:
-            masks = Masks(own, rows := detections_in(own, description))
-            return with_shapes(rows, masks.fits(objects), objects, masks.sketches())
-
-        return np.stack(list(map(summary, outputs, targets)))
-
-    @classmethod
-    def model_info(cls, description: Description) -> dict[str, str]:
-        return {}
+    def summary(cls, outputs: Outputs, objects: Objects, description: Description) -> np.ndarray:
+        masks = Masks(outputs, rows := detections_in(outputs, description))
+        return with_shapes(rows, masks.fits(objects), objects, masks.sketches())
 
     @classmethod
     def decode(cls, outputs: Outputs, description: Description, size: tuple[int, int]) -> dict[str, Any]:

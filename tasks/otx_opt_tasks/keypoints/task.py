@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,7 +13,8 @@ from otx_opt import LabelSchemaEntity, Metric, Outputs, Region
 from otx_opt_tasks.detection.boxes import Objects, areas
 from otx_opt_tasks.detection.metrics import LOOSE_THRESHOLDS, STRICT_THRESHOLDS
 from otx_opt_tasks.detection.shape_metrics import with_shapes
-from otx_opt_tasks.detection.task import DetectionTask, detections_in
+from otx_opt_tasks.detection.shape_task import ShapeTask
+from otx_opt_tasks.detection.task import detections_in
 from otx_opt_tasks.keypoints.poses import FILLED_SHARE, Pose, PoseReader
 from otx_opt_tasks.keypoints.similarity import VISIBLE, PosePrecision, fits_of
 
@@ -24,13 +25,12 @@ if TYPE_CHECKING:
 _PERSON_POINTS, _LIMBS = 17, ((3, 1, 0, 2, 4), (9, 7, 5, 6, 8, 10), (15, 13, 11, 12, 14, 16), (5, 11), (6, 12))
 
 
-class KeypointsTask(DetectionTask):
+class KeypointsTask(ShapeTask):
     """Keypoints of each object, such as human poses, scored by COCO's OKS mAP."""
 
     name = kind = "keypoints"
     domain = "KEYPOINT_DETECTION"
     output_names = ("boxes", "labels", "keypoints")
-    dataset_layouts = ("COCO", "YOLO")
     shapes = PoseReader()
     script_shapes = """\
             for each, i in zip(found, kept):
@@ -59,16 +59,9 @@ class KeypointsTask(DetectionTask):
         return [Pose.of(points[place], FILLED_SHARE * float(areas(boxes[place])), size) for place in places]
 
     @classmethod
-    def summarize(cls, outputs: Iterable[Outputs], targets: Sequence[Objects], description: Description) -> np.ndarray:
-        def summary(own: Outputs, objects: Objects) -> np.ndarray:
-            rows, points = detections_in(own, description), _points_in(own, description)
-            return with_shapes(rows, fits_of(rows, points, objects), objects, points)
-
-        return np.stack(list(map(summary, outputs, targets)))
-
-    @classmethod
-    def model_info(cls, description: Description) -> dict[str, str]:
-        return {}
+    def summary(cls, outputs: Outputs, objects: Objects, description: Description) -> np.ndarray:
+        rows, points = detections_in(outputs, description), _points_in(outputs, description)
+        return with_shapes(rows, fits_of(rows, points, objects), objects, points)
 
     @classmethod
     def decode(cls, outputs: Outputs, description: Description, size: tuple[int, int]) -> dict[str, Any]:

@@ -25,7 +25,7 @@ from otx_opt_tasks.common.families import (
     needs_training,
     tensor_ending,
 )
-from otx_opt_tasks.common.hf_processor import follow_processor
+from otx_opt_tasks.common.hugging_face import Pretrained, import_transformers, stored_config
 
 # smp's encoders that are normalized in another way. The library itself would ask the hub.
 _NOT_IMAGENETS = {
@@ -163,33 +163,25 @@ class HuggingFace(Family):
         return self._network(name, state, source, is_trained=True)
 
     def build(self, architecture: Architecture) -> nn.Module:
-        config = sources.stored_hf_config(architecture["config"])
+        config = stored_config(architecture["config"])
         config.num_labels = architecture["classes"]
-        builder = sources.import_transformers().AutoModelForSemanticSegmentation
+        builder = import_transformers().AutoModelForSemanticSegmentation
         return builder.from_config(config, trust_remote_code=False)
 
     def _network(self, name: str, state: State | None, source: object, *, is_trained: bool) -> Network:
-        transformers = sources.import_transformers()
-        with sources.fetching(f"hf:{name}"):
-            config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-            processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
-            if not (builder := transformers.MODEL_FOR_SEMANTIC_SEGMENTATION_MAPPING.get(type(config), None)):
-                raise InputError(f"hf:{name} is a {config.model_type} model, not a semantic segmenter like SegFormer.")
-            if state and (heads := [key for key in state if re.search(r"(classifier|head)\S*weight$", key)]):
-                config.num_labels = len(state[next((key for key in heads if "head.classifier." in key), heads[-1])])
-            # Only the library's loader knows the older names that some layers are saved under.
-            module, loading = builder.from_pretrained(
-                None if state else name, config=config, state_dict=state, output_loading_info=True
-            )
-        missing = sorted(key for key in loading["missing_keys"] if "num_batches_tracked" not in key)
+        config = (found := Pretrained(name)).config
+        if not (kind := import_transformers().MODEL_FOR_SEMANTIC_SEGMENTATION_MAPPING.get(type(config), None)):
+            raise InputError(f"hf:{name} is a {config.model_type} model, not a semantic segmenter like SegFormer.")
+        if state and (heads := [key for key in state if re.search(r"(classifier|head)\S*weight$", key)]):
+            config.num_labels = len(state[next((key for key in heads if "head.classifier." in key), heads[-1])])
+        module, missing = found.load(kind, state)
         if missing and is_trained:
             if not state:
                 raise needs_training(f"hf:{name}")
             raise InputError(f"{source} has no weights for {missing[0]}, so it is not this segmenter, trained.")
-        architecture = {"name": name, "classes": config.num_labels, "config": config.to_json_string(use_diff=False)}
-        network = Network(module, Preprocessing(), architecture, sources.hf_labels(config))
+        network = found.network(module, classes=config.num_labels)
         network.untrained = sorted({key.partition(".")[0] for key in missing})
-        return follow_processor(network, processor)
+        return network
 
 
 def _import_smp() -> Any:

@@ -12,12 +12,10 @@ from PIL import Image
 from pydantic import Field
 
 from otx_opt import (
-    BaseTask,
     DatasetEntity,
     InputError,
     LabelSchemaEntity,
     Metric,
-    ModelTemplate,
     Options,
     Outputs,
     Region,
@@ -26,7 +24,7 @@ from otx_opt import (
     read_unlabelled,
     some_of,
 )
-from otx_opt_tasks.common.ultralytics import metadata_of, task_of
+from otx_opt_tasks.common.task import BuiltInTask
 from otx_opt_tasks.segmentation import datasets, metrics
 from otx_opt_tasks.segmentation.masks import Mask, resampled
 
@@ -34,6 +32,7 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
     from otx_opt import Description, Network
+    from otx_opt_tasks.common.families import Loader
 
 
 class SegmentationOptions(Options):
@@ -41,7 +40,7 @@ class SegmentationOptions(Options):
     """A mask value that is neither trained on nor scored, beside 255 and classes named void or unlabelled."""
 
 
-class SegmentationTask(BaseTask):
+class SegmentationTask(BuiltInTask):
     """Semantic segmentation, scored by mIoU."""
 
     name = "segmentation"
@@ -71,28 +70,17 @@ class SegmentationTask(BaseTask):
     def own_target(cls, outputs: Outputs, description: Description, size: tuple[int, int]) -> Mask:
         return Mask.holding(outputs[0][0].argmax(0))
 
-    @classmethod
-    def recognizes(cls, file: Path) -> bool:
-        return task_of(metadata_of(file)) == cls.name
-
     def target_in(self, target: Mask, region: Region) -> Mask:
         return replace(target, region=region)
 
     @classmethod
-    def known_models(cls) -> list[str]:
+    def loader(cls) -> Loader:
         from otx_opt_tasks.segmentation.models import LOADER
 
-        return LOADER.specs()
-
-    def load_network(self, template: ModelTemplate, new_head: int | None = None) -> Network:
-        from otx_opt_tasks.segmentation.models import LOADER
-
-        return LOADER.load(template, new_head)
+        return LOADER
 
     def rebuild_module(self, architecture: dict[str, Any], own_model: str | nn.Module | None) -> nn.Module:
-        from otx_opt_tasks.segmentation.models import LOADER
-
-        segmenter: Any = LOADER.rebuild(architecture, own_model)
+        segmenter: Any = super().rebuild_module(architecture, own_model)
         segmenter.activation = architecture.get("activation")
         return segmenter
 

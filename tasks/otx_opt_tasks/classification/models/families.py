@@ -20,8 +20,8 @@ from otx_opt_tasks.classification.models.heads import head_sizes_in, last_head, 
 from otx_opt_tasks.classification.models.open_mmlab import build_from_config
 from otx_opt_tasks.common import sources
 from otx_opt_tasks.common.families import Architecture, Family, OwnCode, State, needs_training
-from otx_opt_tasks.common.hf_processor import follow_processor
-from otx_opt_tasks.common.sources import fetching, import_transformers
+from otx_opt_tasks.common.hugging_face import Pretrained, import_transformers, stored_config
+from otx_opt_tasks.common.sources import fetching
 
 
 class Classifiers(Family):
@@ -120,28 +120,23 @@ class Torchvision(Classifiers):
 
 class HuggingFace(Classifiers):
     def network(self, name: str, *, pretrained: bool, training: bool = False) -> Network:
-        transformers = import_transformers()
-        builder = transformers.AutoModelForImageClassification
-        with fetching(f"hf:{name}"):
-            config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-            processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
-            if pretrained:
-                module, loading = builder.from_pretrained(name, trust_remote_code=False, output_loading_info=True)
-                # A bare backbone is a fine start for training, whose head is new anyway.
-                if missing := [key for key in loading["missing_keys"] if not (training and "classifier" in key)]:
-                    raise InputError(
-                        f"hf:{name} has no weights for {min(missing)}, so it is not a trained classifier. "
-                        "Give --weights, or train it with `otx-opt run --mode train`."
-                    )
-            else:
-                module = builder.from_config(config, trust_remote_code=False)
-        architecture = {"name": name, "config": config.to_json_string()}
-        return follow_processor(Network(module, Preprocessing(), architecture, sources.hf_labels(config)), processor)
+        found, builder = Pretrained(name), import_transformers().AutoModelForImageClassification
+        if not pretrained:
+            with fetching(f"hf:{name}"):
+                return found.network(builder.from_config(found.config, trust_remote_code=False))
+        module, missing = found.load(builder)
+        # A bare backbone is a fine start for training, whose head is new anyway.
+        if missing := [key for key in missing if not (training and "classifier" in key)]:
+            raise InputError(
+                f"hf:{name} has no weights for {missing[0]}, so it is not a trained classifier. "
+                "Give --weights, or train it with `otx-opt run --mode train`."
+            )
+        return found.network(module)
 
     def untrained(self, architecture: Architecture) -> nn.Module:
         if "config" not in architecture:  # the entity's model was a live module
             return super().untrained(architecture)
-        config = sources.stored_hf_config(architecture["config"])
+        config = stored_config(architecture["config"])
         return import_transformers().AutoModelForImageClassification.from_config(config, trust_remote_code=False)
 
     def translate(self, state: State, module: Any) -> State:

@@ -22,7 +22,7 @@ from otx_opt_tasks.common.families import (
     needs_training,
     tensor_ending,
 )
-from otx_opt_tasks.common.hf_processor import follow_processor
+from otx_opt_tasks.common.hugging_face import Pretrained, import_transformers, stored_config
 from otx_opt_tasks.detection.models.queries import WITH_EMPTY_CLASS
 
 _CLASS_LAYER = "head.classification_head.cls_logits.weight"
@@ -158,28 +158,21 @@ class HuggingFace(Family):
         return self._network(name, state, source)
 
     def build(self, architecture: Architecture) -> nn.Module:
-        config = sources.stored_hf_config(architecture["config"])
+        config = stored_config(architecture["config"])
         config.num_labels = architecture["classes"]
-        return sources.import_transformers().AutoModelForObjectDetection.from_config(config, trust_remote_code=False)
+        return import_transformers().AutoModelForObjectDetection.from_config(config, trust_remote_code=False)
 
     def _network(self, name: str, state: State | None, source: object) -> Network:
-        transformers = sources.import_transformers()
-        with sources.fetching(f"hf:{name}"):
-            config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-            processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
-            if type(config) not in transformers.MODEL_FOR_OBJECT_DETECTION_MAPPING:
-                raise InputError(f"hf:{name} is a {config.model_type} model, not a detector of the DETR family.")
-            if state:
-                state = _without_wrapper(state, source)
-                config.num_labels = len(state[_class_layer(state, source)]) - (config.model_type in WITH_EMPTY_CLASS)
-            # Only the library's loader knows the older names that some layers are saved under.
-            module, loading = transformers.MODEL_FOR_OBJECT_DETECTION_MAPPING[type(config)].from_pretrained(
-                None if state else name, config=config, state_dict=state, output_loading_info=True
-            )
-        if missing := [key for key in loading["missing_keys"] if "num_batches_tracked" not in key]:
-            raise InputError(f"{source} has no weights for {min(missing)}, so it is not this detector, trained.")
-        architecture = {"name": name, "classes": config.num_labels, "config": config.to_json_string(use_diff=False)}
-        return follow_processor(Network(module, Preprocessing(), architecture, sources.hf_labels(config)), processor)
+        config = (found := Pretrained(name)).config
+        if not (kind := import_transformers().MODEL_FOR_OBJECT_DETECTION_MAPPING.get(type(config), None)):
+            raise InputError(f"hf:{name} is a {config.model_type} model, not a detector of the DETR family.")
+        if state:
+            state = _without_wrapper(state, source)
+            config.num_labels = len(state[_class_layer(state, source)]) - (config.model_type in WITH_EMPTY_CLASS)
+        module, missing = found.load(kind, state)
+        if missing:
+            raise InputError(f"{source} has no weights for {missing[0]}, so it is not this detector, trained.")
+        return found.network(module, classes=config.num_labels)
 
 
 def _class_layer(state: State, source: object) -> str:
