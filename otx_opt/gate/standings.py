@@ -56,6 +56,8 @@ class Standings:
         if each.details.borrowed:
             return by_labels
         known, error = self.alike(each.working_size), each.distance_error
+        if not each.is_from_search:
+            known = [other for other in known if not (other.is_from_search and _is_ruined(other))]
         return min(by_labels, expected_drop(each.distance, known, self.images, error, searched=each.is_from_search))
 
     def plain(self) -> list[Candidate]:
@@ -139,3 +141,8 @@ class Standings:
         if fast:
             return min(fast, key=lambda each: max(self.goal.binding_drop(each), each.expected_drop))
         return max(self.within_budget() or self.results(), key=lambda each: each.speedup, default=None)
+
+
+def _is_ruined(candidate: Candidate) -> bool:
+    """Distance levels off once a model has lost its answers, so such a model says nothing about milder changes."""
+    return candidate.drop_interval[0] > 2 * candidate.distance

@@ -2,10 +2,11 @@ import numpy as np
 import pytest
 
 from otx_opt import InputError
-from otx_opt.entities.report import Candidate
+from otx_opt.entities.report import Details, SearchStep
 from otx_opt.gate.goal import Goal
 from otx_opt.gate.standings import Standings
 from otx_opt_tasks.classification.accuracy import Accuracy, softmax
+from tests.support.candidates import candidate
 
 METRIC = Accuracy()
 
@@ -14,25 +15,6 @@ def population(random, images, classes=5):
     """A calibrated classifier: labels are drawn from its own probabilities."""
     logits = random.normal(0, 7, (images, classes))
     return logits, (softmax(logits).cumsum(1) < random.random((images, 1))).sum(1).clip(max=classes - 1)
-
-
-def candidate(name, speedup, distance=0.1, drop=0.0, implied=None, error=0.5, distance_error=0):
-    return Candidate(
-        name=name,
-        technique="",
-        input_size=(1, 1),
-        weights="",
-        score=0,
-        size_bytes=1,
-        latency_ms=10 / speedup,
-        speedup=speedup,
-        speedup_interval=(speedup * 0.98, speedup * 1.02),
-        distance=distance,
-        distance_error=distance_error,
-        implied_drop=distance if implied is None else implied,
-        drop=drop,
-        drop_interval=(drop - 1.96 * error, drop + 1.96 * error),
-    )
 
 
 def test_choice_keeps_the_budget_on_unseen_images_where_labels_alone_overshoot():
@@ -154,3 +136,12 @@ def test_few_images_without_a_close_call_do_not_pass_a_bold_change():
         return Standings(Goal(1), [one], images=10)["one"].expected_drop
 
     assert expected_drop(0.1) < 1 < expected_drop(2)
+
+
+def test_a_ruined_cut_does_not_take_back_the_int8_model():
+    int8, ruined = candidate("int8", 1.4, distance=2.1, error=0.6), candidate("pruned", 1.8, 11, drop=39, error=3)
+    int8.doubt, ruined.doubt, ruined.details = 2, 2, Details(search=SearchStep(level=12))
+    standings = Standings(Goal(1), [int8], images=130)
+    alone = int8.expected_drop
+    standings.add(ruined)
+    assert (standings.best(), int8.expected_drop) == (int8, alone)
