@@ -2,11 +2,13 @@
 from .data.folder import DataFolder as DataFolder
 from .data.folder import files_under as files_under
 from .data.folder import is_litter as is_litter
+from .data.folder import leads_back as leads_back
 from .data.folder import name_key as name_key
 from .data.images import IMAGE_SUFFIXES as IMAGE_SUFFIXES
 from .data.images import image_size as image_size
 from .data.images import open_image as open_image
 from .data.images import open_picture as open_picture
+from .data.tables import JsonLines as JsonLines
 from .data.tables import Row as Row
 from .data.tables import Table as Table
 from .data.transform import to_input as to_input
@@ -55,6 +57,7 @@ from .errors import OtxOptError as OtxOptError
 from .errors import first_line as first_line
 from .errors import some_of as some_of
 from .errors import unknown_name as unknown_name
+from .files import is_torchscript as is_torchscript
 from .files import read_text as read_text
 from .files import read_yaml as read_yaml
 from .gate.gate import Origin as Origin
@@ -72,8 +75,9 @@ from .network.programs.importing import with_module as with_module
 from .network.resizing import InnerResize as InnerResize
 from .network.resizing import Placing as Placing
 from .network.simulation import Simulated as Simulated
+from .network.weight_files import read_weights as read_weights
+from .network.weights import Misfit as Misfit
 from .network.weights import load_weights as load_weights
-from .network.weights import read_weights as read_weights
 from .network.weights import without_prefix as without_prefix
 from .pipeline.base_task import BaseTask as BaseTask
 from .recipe.composition import compose_staged as compose_staged

@@ -10,7 +10,9 @@ OtxOptError
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable
+import errno
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
@@ -27,6 +29,10 @@ class OtxOptError(Exception):
 
 class InputError(OtxOptError):
     exit_status = 2
+    about: str | None = None
+    """The input at fault, if that is known: `model`, `weights`, `data`, `recipe`, or an option's dotted key."""
+    fitting_models: Sequence[str] = ()
+    """For weights that do not fit their model."""
 
 
 class BudgetNotMet(OtxOptError):
@@ -45,6 +51,22 @@ class JobCancelled(OtxOptError):
 
 class JobFailed(OtxOptError):
     pass
+
+
+class DiskFull(JobFailed, OSError):
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        self.errno = errno.ENOSPC
+
+
+@contextmanager
+def concerning(what: str) -> Iterator[None]:
+    """Says what an `InputError` in the block is `about`, unless it knows better."""
+    try:
+        yield
+    except InputError as error:
+        error.about = error.about or what
+        raise
 
 
 def some_of(names: Iterable[object], limit: int = 8) -> str:

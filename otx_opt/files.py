@@ -1,6 +1,9 @@
 """Reading users' text files, and writing so that a kill leaves all or nothing."""
 
+import errno
+import glob
 import hashlib
+import io
 import json
 import os
 import re
@@ -8,26 +11,31 @@ import shutil
 import tempfile
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import yaml
+from filelock import FileLock
 
-from otx_opt.errors import InputError, first_line
+from otx_opt.errors import DiskFull, InputError, first_line
 
 _MOST_VALUES = 200_000
 _DEEPEST = 32
+_FULL_BYTES = 2**20
+_WRITING = "writing.lock"
 NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?$")
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, errors: str = "strict") -> str:
+    """UTF-8 or UTF-16. To look into a file that may be neither, set `errors` to `replace`."""
     try:
-        return path.read_text(encoding="utf-8-sig")
+        with path.open("rb") as file:
+            return io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), errors).read()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    except UnicodeError as error:
+        raise InputError(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from error
 
 
 class PlainLoader(yaml.SafeLoader):
@@ -92,17 +100,36 @@ def path_from(folder: Path, path: str) -> Path:
 @contextmanager
 def atomic_path(destination: Path) -> Iterator[Path]:
     """Yields a path to write a file or folder at. It becomes `destination` only if the block succeeds."""
-    destination.parent.mkdir(parents=True, exist_ok=True)
-    staging = Path(tempfile.mkdtemp(prefix=f".{destination.name}.", suffix=".tmp", dir=destination.parent))
+    with naming_a_full_disk(destination.parent):
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        remove_half_written(destination.parent, glob.escape(destination.name))
+        staging = Path(tempfile.mkdtemp(prefix=f".{destination.name}.", suffix=".tmp", dir=destination.parent))
     try:
-        yield staging / "incomplete"
-        # Otherwise a power cut could keep the new name and lose its content.
-        for written in filter(Path.is_file, staging.rglob("*")):
-            with written.open("rb") as file:
-                os.fsync(file.fileno())
-        (staging / "incomplete").replace(destination)
+        with naming_a_full_disk(destination.parent), FileLock(staging / _WRITING):
+            yield (content := staging / "incomplete")
+            # Otherwise a power cut could keep the new name and lose its content. Windows syncs only what it may write.
+            for written in filter(Path.is_file, [content, *content.rglob("*")]):
+                with written.open("r+b") as file:
+                    os.fsync(file.fileno())
+            content.replace(destination)
     finally:
-        shutil.rmtree(staging)
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+@contextmanager
+def naming_a_full_disk(folder: Path) -> Iterator[None]:
+    """The libraries report one in many ways, such as "iostream error"."""
+    try:
+        yield
+    except DiskFull:
+        raise
+    except Exception as error:
+        is_unclear = isinstance(error, OSError | RuntimeError | ValueError) and folder.exists()
+        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or (
+            is_unclear and shutil.disk_usage(folder).free < _FULL_BYTES
+        ):
+            raise DiskFull(f"The disk that holds {folder} is full. Make room there, and run this again.") from error
+        raise
 
 
 def write_with_parents(file: Path, data: bytes) -> None:
@@ -111,10 +138,13 @@ def write_with_parents(file: Path, data: bytes) -> None:
 
 
 def remove_half_written(folder: Path, *patterns: str) -> None:
-    """What `atomic_path` left of such names when its process was killed. Nobody may be writing them now."""
+    """What `atomic_path` left of such names when its process was killed."""
     for pattern in patterns:
         for staging in folder.glob(f".{pattern}.*.tmp"):
-            shutil.rmtree(staging, ignore_errors=True)
+            with suppress(OSError):  # also the timeout, if a living process is writing there
+                with FileLock(staging / _WRITING, blocking=False):
+                    pass
+                shutil.rmtree(staging)
 
 
 def check_new_folder(folder: Path) -> None:
@@ -144,3 +174,10 @@ def is_ultralytics_checkpoint(path: Path) -> bool:
     with zipfile.ZipFile(path) as archive:
         pickles = (archive.open(name).read(2**24) for name in archive.namelist() if name.endswith("/data.pkl"))
         return any(b"ultralytics.nn" in each for each in pickles)
+
+
+def is_torchscript(path: Path) -> bool:
+    if not zipfile.is_zipfile(path):
+        return False
+    with zipfile.ZipFile(path) as archive:
+        return any(name.endswith("/constants.pkl") for name in archive.namelist())

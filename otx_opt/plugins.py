@@ -36,6 +36,7 @@ class Registry:
 
 
 TASKS = Registry("task", "otx_opt.tasks")
+USUAL_TASK = "classification"
 MODIFIERS = Registry("modifier", "otx_opt.modifiers")
 
 

@@ -8,6 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path, PurePosixPath
+from urllib.parse import unquote
 
 from otx_opt.data.images import IMAGE_SUFFIXES
 from otx_opt.entities.dataset import Subset, subset_named
@@ -17,7 +18,12 @@ from otx_opt.files import read_text
 _LITTER = {"thumbs.db", "desktop.ini", "__macosx", "@eadir"}
 _IMAGE_FOLDER = re.compile(r"(\w+[_-])?(images?|imgs?)([_-][a-z]+)?|jpegimages|leftimg8bit")
 _SURE_MASK_FOLDER = re.compile(r"segmentation(class|object)\w*|gtfine|(panoptic|stuff)_\w+")
-_MASK_FOLDER = re.compile(r"(\w+[_-])?(masks?|labels?|annotations?|gt)([_-][a-z]+)?|\w*annot|ann_dir|ground[_ ]?truth")
+_MASK_FOLDER = re.compile(
+    r"(\w+[_-])?(masks?|labels?|annotations?|gt)([_-][a-z]+)?"
+    r"|\w*annot|ann_dir|ground[_ ]?truth|trimaps|seg(mentations?)?"
+)
+_MASK_ENDING = re.compile(r"(.+)[_.-](mask|gt|seg|segmentation|label)s?\.(png|tiff?|gif|bmp)")
+_PREVIEW_FOLDER = re.compile(r"\w*visuali[sz]ations?")
 _SPLIT_WORD = re.compile(r"(?<![a-z])(train(?:ing)?|val(?:id(?:ation)?)?|test(?:ing)?)(?:annot|val)?(?![a-z])")
 
 
@@ -25,11 +31,16 @@ def is_litter(name: str) -> bool:
     return name.startswith(".") or name.lower() in _LITTER
 
 
-def files_under(folder: Path) -> list[Path]:
+def leads_back(path: Path) -> bool:
+    """Whether it is a link to a folder that holds it, and so to more of the same without end."""
+    return path.is_symlink() and any(each.resolve().is_relative_to(os.path.realpath(path)) for each in path.parents)
+
+
+def files_under(folder: Path, *, with_folders: bool = False) -> list[Path]:
     files = []
     for parent, folders, names in os.walk(folder, followlinks=True):
-        folders[:] = [name for name in folders if not is_litter(name)]
-        files += [Path(parent, name) for name in names if not is_litter(name)]
+        folders[:] = [name for name in folders if not is_litter(name) and not leads_back(Path(parent, name))]
+        files += [Path(parent, name) for name in names + folders * with_folders if not is_litter(name)]
     return sorted(files)
 
 
@@ -43,6 +54,16 @@ def _shared_start(first: Sequence[str], second: Sequence[str]) -> int:
     return next((place for place, (a, b) in enumerate(pairs) if a != b), len(pairs))
 
 
+def _without_previews(files: list[Path]) -> list[Path]:
+    """LabelMe's exports have each photo again, with its labels drawn in."""
+    beside_photos = {path.parent.parent for path in files if path.parent.name.lower() == "jpegimages"}
+    return [
+        path
+        for path in files
+        if not (_PREVIEW_FOLDER.fullmatch(path.parent.name.lower()) and path.parent.parent in beside_photos)
+    ]
+
+
 class DataFolder:
     def __init__(self, source: Path, *, expects_masks: bool = False) -> None:
         """`source` is the folder, or one of its annotation files, which then settles any doubt between files."""
@@ -53,7 +74,7 @@ class DataFolder:
         self.root = self.chosen.parent if self.chosen else source
         if self.chosen and self.root.name.lower() in ("annotations", "labels"):
             self.root = self.root.parent
-        self.files = files_under(self.root)
+        self.files = _without_previews(files_under(self.root))
         self.notes: list[str] = []
         self._parts = {path: tuple(map(name_key, path.relative_to(self.root).parts)) for path in self.files}
         pictures = self.with_suffix(*IMAGE_SUFFIXES)
@@ -109,6 +130,8 @@ class DataFolder:
     def find_image(self, name: str, named_in: Path, subset: Subset = Subset.NONE) -> Path | None:
         """`name` may lack its suffix, use backslashes, or be a path on the machine that exported the data."""
         parts = tuple(name_key(part) for part in PurePosixPath(name.strip().replace("\\", "/")).parts)
+        if parts[-1:] not in self._images_by_ending and (plain := unquote(name.rpartition("?d=")[2])) != name:
+            return self.find_image(plain, named_in, subset)  # Label Studio gives addresses
         start = next((start for start in range(len(parts)) if parts[start:] in self._images_by_ending), None)
         # A namesake in another folder or split must not stand in for a missing file.
         if start is None or (start and parts[start - 1] in self._image_folders):
@@ -168,7 +191,8 @@ class DataFolder:
     def _is_mask(self, path: Path, expected: bool, beside_images: bool) -> bool:
         """Elsewhere than in segmentation, `with_mask` is more likely a folder of faces."""
         *folders, name = self.parts(path)
-        if expected and name.endswith("_mask.png"):
+        named = _MASK_ENDING.fullmatch(name) if expected else None
+        if named and (name.endswith("_mask.png") or (path.parent, named[1]) in self._stems):
             return True
         for part in folders[self._wrappers :][::-1]:
             likely = _MASK_FOLDER.fullmatch(part) if expected else part == "masks" and beside_images
@@ -177,6 +201,10 @@ class DataFolder:
             if _IMAGE_FOLDER.fullmatch(part):
                 break
         return False
+
+    @cached_property
+    def _stems(self) -> set[tuple[Path, str]]:
+        return {(path.parent, name_key(path.stem)) for path in self.with_suffix(*IMAGE_SUFFIXES)}
 
     @cached_property
     def _images_by_ending(self) -> dict[tuple[str, ...], list[Path]]:

@@ -15,6 +15,7 @@ IMAGE_SUFFIXES = frozenset(
 )
 # Naming the formats keeps Pillow from handing a disguised PostScript file to Ghostscript.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM")
+_LONGEST_SIDE = 65_535
 
 Picture = Image.Image | np.ndarray
 """An 8-bit RGB image, or a float array (channels first) that is ready for the model."""
@@ -67,6 +68,11 @@ def open_image(path: Path) -> Iterator[Image.Image]:
     try:
         # Given a path, Pillow maps an uncompressed TIFF into memory, and scrambles one that lies on its side.
         with path.open("rb") as file, Image.open(file, formats=_FORMATS) as image:
+            if max(image.size) > _LONGEST_SIDE:
+                raise InputError(
+                    f"The image {path} has {image.width:,}x{image.height:,} pixels, and the limit for a side is "
+                    f"{_LONGEST_SIDE:,}. Shrink or remove it."
+                )
             yield image
     except FileNotFoundError as error:
         raise InputError(f"The image {path} does not exist.") from error

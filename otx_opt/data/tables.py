@@ -2,13 +2,16 @@
 
 import csv
 import io
+import json
 import math
 import re
 from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from otx_opt.data.folder import DataFolder
+from otx_opt.data.images import IMAGE_SUFFIXES
 from otx_opt.entities.dataset import Subset, subset_named
 from otx_opt.errors import InputError, some_of
 from otx_opt.files import read_text
@@ -17,6 +20,11 @@ _IMAGE_COLUMNS = (
     *("filepath", "filepaths", "imagepath", "path", "filename", "filenames", "file"),
     *("imagename", "image", "img", "imageid", "id"),
 )
+_BOOKKEEPING = re.compile(
+    r"(annotation|image|row)?(id|index)|unnamed\d*|(image|img)?(width|height)|area|conf(idence)?|score|annotator|leadtime"
+    r"|(created|updated)(at|by)|date|time(stamp)?|url|source|licen[cs]e|author|text|caption|description|comments?|notes?"
+)
+_MOST_TITLE_ROWS = 20
 
 
 @dataclass
@@ -41,13 +49,11 @@ class Row:
 
 
 class Table:
-    """The header is the first row with two cells, so a title may stand above it."""
+    """A title may stand above the header."""
 
     def __init__(self, path: Path) -> None:
-        self.path, text = path, read_text(path).replace("\xa0", " ")
-        rows = max((_rows(path, text, delimiter) for delimiter in ",;\t|"), key=_regularity)
-        start = next((place for place, row in enumerate(rows) if sum(map(bool, row.cells)) > 1), None)
-        if start is None:
+        self.path, rows = path, self._read(path)
+        if (start := _header_place(rows)) is None:
             raise InputError(f"{path} has no row with two columns. Valid: CSV with a header, such as `image,label`.")
         self.first, *rest = rows[start:]
         self.header = self.first.cells
@@ -58,9 +64,13 @@ class Table:
                 raise row.error(f"it has more cells than the header's {width}. Put quotes round a cell with a comma")
             row.cells += [""] * (width - len(row.cells))
 
+    def _read(self, path: Path) -> list[Row]:
+        text = read_text(path).replace("\xa0", " ")
+        return max((_rows(path, text, delimiter) for delimiter in ",;\t|"), key=_regularity)
+
     def column(self, *names: str) -> int | None:
         """The first of these that the header has, whatever its case, spaces and punctuation."""
-        keys = [re.sub(r"[\W_]+", "", cell.lower()) for cell in self.header]
+        keys = list(map(_key, self.header))
         for name in names:
             if keys.count(name) > 1:
                 raise self.first.error(f"the header has the column '{name}' twice")
@@ -73,9 +83,23 @@ class Table:
         found = self.column(*_IMAGE_COLUMNS)
         return next(place for place, cell in enumerate(self.header) if cell) if found is None else found
 
-    @property
+    @cached_property
     def split_column(self) -> int | None:
-        return self.column("split", "subset", "dataset", "set")
+        """One that names a split in every row, or else one whose own name says that it should."""
+        for column in range(len(self.header)):
+            if self.rows and all(column < len(row.cells) and subset_named(row.cells[column]) for row in self.rows):
+                return column
+        return self.column("split", "subset", "partition", "dataset", "set")
+
+    def other_columns(self, *taken: int | None) -> list[int]:
+        """Those that might hold classes, beside the image's and the split's."""
+        taken += (self.image_column, self.split_column)
+        named = (column for column, name in enumerate(self.header) if name and column not in taken)
+        return [column for column in named if not _BOOKKEEPING.fullmatch(_key(self.header[column]))]
+
+    def whole_numbers(self, column: int) -> bool:
+        """Whether all that a column holds are indices, which a spreadsheet may show as 2.0 or 2,0."""
+        return all(re.fullmatch(r"(\d{1,5}([.,]0+)?)?", row.cells[column]) for row in self.rows)
 
     def images(self, folder: DataFolder, subset: Subset) -> list[tuple[Row, Path, Subset]]:
         """Each row with its image and its split, which a `split` column may give."""
@@ -92,6 +116,41 @@ class Table:
             images = (paths[row.cells[column]] for row in rows)
             found += [(row, image, each or folder.subset_of(image)) for row, image in zip(rows, images, strict=True)]
         return found
+
+
+class JsonLines(Table):
+    """An object on each line, as in Hugging Face's metadata.jsonl. A list or an object stays JSON in its cell."""
+
+    def _read(self, path: Path) -> list[Row]:
+        records: dict[int, dict[str, object]] = {}
+        for number, line in enumerate(read_text(path).split("\n"), 1):
+            try:
+                records |= {number: dict(json.loads(line).items())} if line.strip() else {}
+            except (AttributeError, ValueError, RecursionError) as error:
+                raise Row(path, number, []).error("it is not a JSON object") from error
+        keys = list(dict.fromkeys(key for record in records.values() for key in record))
+        rows = [Row(path, number, [_cell(record.get(key)) for key in keys]) for number, record in records.items()]
+        return [Row(path, 1, keys), *rows]
+
+
+def _cell(value: object) -> str:
+    return "" if value is None else value.strip() if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _key(name: str) -> str:
+    return re.sub(r"[\W_]+", "", name.lower())
+
+
+def _header_place(rows: list[Row]) -> int | None:
+    """A title may have a comma in it, and so several cells. A header is told from that by its names or its width."""
+    wide = [place for place, row in enumerate(rows[:_MOST_TITLE_ROWS]) if sum(map(bool, row.cells)) > 1]
+    for place in wide:
+        if any(Path(cell).suffix.lower() in IMAGE_SUFFIXES for cell in rows[place].cells):
+            as_wide = [each for each in wide if each < place and len(rows[each].cells) >= len(rows[place].cells)]
+            return min(as_wide, default=wide[0])
+        if {*map(_key, rows[place].cells)} & {*_IMAGE_COLUMNS}:
+            return place
+    return min(wide, default=None)
 
 
 def _rows(path: Path, text: str, delimiter: str) -> list[Row]:

@@ -12,6 +12,7 @@ from otx_opt.entities.preprocessing import Preprocessing
 from otx_opt.errors import InputError
 
 Box = tuple[float, float, float, float]
+_MOST_UNSEEN = 16
 
 
 class Placement(NamedTuple):
@@ -62,6 +63,8 @@ def to_pixels(picture: Picture, preprocessing: Preprocessing) -> np.ndarray:
         return _checked_tensor(picture, preprocessing)
     preprocessing.require_known()
     width, height, left, top = placement(picture.size, preprocessing)
+    if width * height > _MOST_UNSEEN * math.prod(preprocessing.input_size):  # a long strip would fill the memory
+        return region_pixels(picture, window(picture.size, preprocessing), preprocessing)
     return _framed(_resized(picture, (0, 0, *picture.size), (width, height), preprocessing), -left, -top, preprocessing)
 
 

@@ -49,6 +49,10 @@ class OptimizationParameters:
     """Gives the score that the budget is for, from a model and the validation data. See docs/python.md."""
     confined: bool = False
     """The recipe comes from a stranger, and may read no file outside the job's own."""
+    subject: dict[str, str | None] = field(default_factory=dict)
+    """Replaces parts of the report's `subject`, where the user knows the inputs by other names than their paths."""
+    reword: Callable[[str], str] = str
+    """Changes each note, for such a user."""
 
 
 @dataclass

@@ -1,12 +1,13 @@
 """How a raw image becomes a model's input."""
 
+import math
 import re
 from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from otx_opt.entities.schema import Options
-from otx_opt.errors import InputError
+from otx_opt.errors import InputError, concerning
 
 
 def _parse_size(value: object) -> object:
@@ -22,11 +23,12 @@ def _parse_channels(value: object) -> object:
     return [value] if isinstance(value, int | float) else value
 
 
+_MOST_INPUT_PIXELS = 2048 * 2048
 Side = Annotated[int, Field(ge=1, le=4096)]
 Size = Annotated[tuple[Side, Side], BeforeValidator(_parse_size)]
 Means = Annotated[tuple[float, ...], BeforeValidator(_parse_channels)]
 Scales = Annotated[tuple[Annotated[float, Field(gt=0)], ...], BeforeValidator(_parse_channels)]
-CropShare = Annotated[float, Field(gt=0, le=1)]
+CropShare = Annotated[float, Field(ge=0.1, le=1)]
 Resize = Literal["crop", "stretch", "letterbox"]
 PadLevels = Annotated[tuple[Annotated[int, Field(ge=0, le=255)], ...], BeforeValidator(_parse_channels)]
 PadPosition = Literal["centre", "corner"]
@@ -59,6 +61,17 @@ class PreprocessingOverrides(Options):
     """Where a letterbox puts the image: in the centre, or in the top left corner."""
     bit_depth: BitDepth | None = None
     """How many bits the values of 16-bit files use. The largest such value is white."""
+
+    def require_workable(self) -> None:
+        for key, most in (("mean", 1), ("std", 2)):
+            if (values := getattr(self, key)) and max(map(abs, values)) > most:
+                scaled = ", ".join(f"{each / 255:.3g}" for each in values)
+                with concerning(f"preprocessing.{key}"):
+                    raise InputError(
+                        f"preprocessing.{key}: this is on a scale of 0 to 1. Divided by 255, yours is {scaled}."
+                    )
+        if self.input_size:
+            Preprocessing(input_size=self.input_size).require_workable()
 
 
 class Preprocessing(Options):
@@ -98,6 +111,15 @@ class Preprocessing(Options):
                 "This model was optimized on ready tensors, so it cannot prepare raw images. Give it such "
                 "tensors, or optimize it with preprocessing.mean and preprocessing.std set."
             )
+
+    def require_workable(self) -> None:
+        """Past this, a job would take hours and many gigabytes before it could look at its clock."""
+        if math.prod(self.input_size) > _MOST_INPUT_PIXELS:
+            with concerning("preprocessing.input_size"):
+                raise InputError(
+                    f"preprocessing.input_size: {self.input_size[0]}x{self.input_size[1]} is past the limit of "
+                    f"{_MOST_INPUT_PIXELS:,} pixels, as in 2048x2048. Run the model on smaller tiles."
+                )
 
     def changed(self, **changes: object) -> Self:
         return self.parse(self.model_dump() | changes, "preprocessing.")

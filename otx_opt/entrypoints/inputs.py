@@ -12,7 +12,8 @@ from otx_opt.entities.dataset import DatasetEntity, Subset
 from otx_opt.entities.environment import ModelTemplate, TaskEnvironment
 from otx_opt.entities.hyperparameters import Hyperparameters
 from otx_opt.entities.model import MANIFEST, ModelEntity
-from otx_opt.entrypoints.model_files import model_file, task_of_file
+from otx_opt.entrypoints.model_files import model_file
+from otx_opt.entrypoints.telling import told_task
 from otx_opt.errors import InputError, first_line, refuse_sparsezoo
 from otx_opt.pipeline.base_task import BaseTask
 from otx_opt.plugins import TASKS
@@ -33,6 +34,7 @@ def make_task(
     model: Any,
     weights: Location | ModelEntity | None,
     task: str | None,
+    data: Any,
     options: Mapping[str, Any],
     work: Path | None = None,
     teacher: Location | ModelEntity | None = None,
@@ -48,13 +50,13 @@ def make_task(
         template = ModelTemplate(model, weights if isinstance(weights, Path) else None)
     environment = TaskEnvironment(template, parent, Hyperparameters.parse(options))
     environment.teacher = open_entity(teacher) if teacher else None
-    return TASKS.load(task or task_for(parent or model))(environment, work)
+    return TASKS.load(task or task_for(parent or model, data))(environment, work)
 
 
-def task_for(model: Any) -> str:
+def task_for(model: Any, data: Any) -> str:
     """Where the caller names none."""
     parent = as_entity(model := model_file(model))
-    return parent.task if parent else task_of_file(model) or "classification"
+    return parent.task if parent else told_task(model, data)
 
 
 def local_file(source: Location) -> Path:

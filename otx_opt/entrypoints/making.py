@@ -64,7 +64,7 @@ def optimize(
     parameters = replace(parameters, validation_fn=validation_fn or parameters.validation_fn)
     kind = OptimizationType.POT if post_training_only else OptimizationType.NNCF
     with _saving(out) as (work, entity):
-        runner = make_task(model, weights, task, with_recipe(options, recipe, recipe_args, preset), work, teacher)
+        runner = make_task(model, weights, task, data, with_recipe(options, recipe, recipe_args, preset), work, teacher)
         entity.train_dataset = open_dataset(type(runner), data, labels, unlabelled)
         runner.optimize(kind, entity.train_dataset, entity, parameters)
     return entity
@@ -92,7 +92,7 @@ def train(
     """
     options = with_recipe(job_options(options, epochs=epochs, time_limit=time_limit), recipe, recipe_args)
     with _saving(out if is_main_process() else None) as (work, entity):
-        runner = make_task(model, weights, task, options, work, teacher)
+        runner = make_task(model, weights, task, data, options, work, teacher)
         entity.train_dataset = open_dataset(type(runner), data, labels)
         runner.train(entity.train_dataset, entity, parameters or OptimizationParameters(resume=True))
     return entity
@@ -168,7 +168,7 @@ def export(
     chosen = {"job.exports": [ExportOptions.parse(export_options).model_dump(exclude_unset=True)]}
     options = job_options(merged(merged(inherited, options or {}), chosen), max_drop=max_drop)
     options = with_recipe(options, recipe or Recipe.parse(_NO_RECIPE), recipe_args)
-    runner = make_task(model, weights, task, options)
+    runner = make_task(model, weights, task, data, options)
     return runner.export(open_dataset(type(runner), data, labels, unlabelled), Path(out).resolve(), parameters)
 
 

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -19,13 +20,21 @@ _EXPORT_SECONDS = 600
 
 
 def model_file(model: Any) -> Any:
-    """An IR's folder gives its XML, and Ultralytics' checkpoint its export. Anything else stays as it is."""
+    """An IR's folder gives its XML, Ultralytics' checkpoint its export, and a spec gets the prefix that it lacks."""
     if not isinstance(model, str | Path):
         return model
     if (path := Path(model)).is_dir() and not (path / MANIFEST).exists() and not (path / "report.json").exists():
         found = [each for each in path.glob("*.xml") if each.with_suffix(".bin").exists()]
-        return found[0] if len(found) == 1 else model
+        return found[0] if len(found) == 1 else f"hf:{path}" if (path / "config.json").exists() else model
+    if re.fullmatch(r"(?!python:).+\.py:\w+", str(model), re.IGNORECASE):
+        return f"python:{model}"
     return _exported_by_ultralytics(path) if path.suffix.lower() == ".pt" and is_ultralytics_checkpoint(path) else model
+
+
+def names_code(model: object) -> bool:
+    return bool(
+        re.fullmatch(r"(python|mm):.*|.*\.py:\w+|.*\.(pth?|ts|torchscript)", str(model), re.IGNORECASE | re.DOTALL)
+    )
 
 
 def task_of_file(model: Any) -> str | None:

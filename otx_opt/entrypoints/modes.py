@@ -81,7 +81,7 @@ def run(
     if (model := _seeded(model_fn, given, config) if model_fn else parsed.model.name) is None:
         raise InputError("model.name is required: a spec such as timm:resnet18.a1_in1k.")
 
-    task = TASKS.load(parsed.model.task or task_for(model))
+    task = TASKS.load(parsed.model.task or task_for(model, parsed.train_input.data_dir or parsed.eval_input.data_dir))
     training = data_source(train_data_fn, given, parsed.train_input) if config.trains else None
     evaluation = data_source(eval_data_fn, given, parsed.eval_input)
     options = merged(merged(merged({}, parsed.hyperparameters), parsed.as_hyperparameters()), options or {})
@@ -219,7 +219,7 @@ def _evaluate(
         for file in files:
             # A checkpoint that began as an entity holds all that rebuilding it takes.
             runner = make_task(
-                None if file and as_entity(model) else model, file or params.model.weights, task.name, options
+                None if file and as_entity(model) else model, file or params.model.weights, task.name, None, options
             )
             result.metric, score = score_as_it_stands(runner, runner.task_environment, dataset)
             step = ((file and find_checkpoint(file)) or {}).get("training", {}).get("step")

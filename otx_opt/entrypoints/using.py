@@ -60,7 +60,7 @@ def evaluate(
     else:
         from otx_opt.pipeline.evaluation import score_as_it_stands
 
-        runner = make_task(model, weights, task, given.model_dump(exclude_unset=True))
+        runner = make_task(model, weights, task, data, given.model_dump(exclude_unset=True))
         dataset = open_dataset(type(runner), data, labels)
         with quiet_libraries():
             name, score = score_as_it_stands(

@@ -61,6 +61,8 @@ class Network:
     """For a model that takes any aspect ratio: the least and most for that side. The images then set the size."""
     largest_size: tuple[int, int] | None = None
     """The height and width that such a model's input must fit into."""
+    has_fixed_outputs: bool = False
+    """Its raw outputs are the result's, and so must keep their shapes."""
     untrained: list[str] = field(default_factory=list)
     """The modules that start from random values, if those are more than the last layer."""
     notes: list[str] = field(default_factory=list)
@@ -143,10 +145,18 @@ class Network:
     def example_outputs(self) -> tuple[np.ndarray, ...]:
         try:
             return self.outputs(self.example_input().numpy())
+        except InputError:
+            raise
         except Exception as error:
-            raise InputError(
-                f"The model fails on an input of shape {self.preprocessing.input_shape}: {first_line(error)}. "
+            advice = (
                 "Set preprocessing.input_size to the size that it was trained at."
+                if isinstance(error, RuntimeError | AssertionError | ValueError)
+                and type(error) is not NotImplementedError
+                else "Its forward() must take a batch of images, and nothing else."
+            )
+            raise InputError(
+                f"The model fails on an input of shape {self.preprocessing.input_shape}: "
+                f"{first_line(error).rstrip('.')}. {advice}"
             ) from error
 
     def output_shape(self) -> tuple[int, ...]:
@@ -173,7 +183,9 @@ class Network:
         self._set_resize(resize)
         self.add_method("INPUT_RESOLUTION")
         self.adapt_to_input_size()
-        if tuple(each.shape[1:] for each in self.example_outputs()) != shapes and self.interface:
+        if tuple(each.shape[1:] for each in self.example_outputs()) != shapes and (
+            self.interface or self.has_fixed_outputs
+        ):
             raise InputError("Its outputs would have another shape.")
 
     def borrow_for(self, given: Preprocessing, size: tuple[int, int], crop_share: float) -> None:

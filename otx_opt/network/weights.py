@@ -1,102 +1,65 @@
-"""Reading users' weight files, without running anything in them, and fitting them to a module."""
+"""Fitting stored tensors to a module."""
 
-import pickle
-import zipfile
-from collections.abc import Mapping
-from pathlib import Path
+import re
+from collections import OrderedDict
 from typing import Any
 
-import safetensors.torch
-import torch
 from torch import nn
 
-from otx_opt.errors import InputError, first_line, some_of
-from otx_opt.files import is_ultralytics_checkpoint
+from otx_opt.errors import InputError, some_of
+from otx_opt.network.weight_files import State
 
-State = dict[str, torch.Tensor]
-_MMENGINE_LOG = "mmengine.logging.history_buffer.HistoryBuffer"
-# timm and others keep a moving average beside the weights. It is what they validate, and what timm loads.
-_AVERAGE_KEYS = ("state_dict_ema", "model_ema", "ema_state_dict", "model_ema_state_dict", "ema")
-_NESTING_KEYS = ("state_dict", "model_state_dict", "model", "net", "model_state", "weights")
-
-
-class _Skipped:
-    """Is built in place of an object that we have no use for, and does nothing with what it is given."""
-
-    def __init__(self, *_: object) -> None:
-        pass
-
-    def __setstate__(self, _: object) -> None:
-        pass
-
-
-def _stand_ins(path: Path) -> list[Any]:
-    """mmengine saves its training logs beside the weights, as objects."""
-    named = torch.serialization.get_unsafe_globals_in_checkpoint(path) if zipfile.is_zipfile(path) else []
-    return [(_Skipped, name) for name in named] if _MMENGINE_LOG in named else []
-
-
-def read_weights(path: Path, notes: list[str] | None = None) -> State:
-    """If the file holds more than one set of weights, `notes` gets a line that says which is taken."""
-    if not path.is_file():
-        raise InputError(f"The weights file {path} does not exist.")
-    if is_ultralytics_checkpoint(path):
-        raise InputError(
-            f"{path} is Ultralytics' checkpoint, which holds code. Export it with `yolo export model=best.pt "
-            "format=onnx`, and give that file. On the command line, --model best.pt does so."
-        )
-    content: object
-    try:
-        if path.suffix.lower() == ".safetensors":
-            content = safetensors.torch.load_file(path)
-        else:
-            with torch.serialization.safe_globals(_stand_ins(path)):
-                content = torch.load(path, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
-        raise InputError(
-            f"{path} is not a plain checkpoint: it is damaged, or holds Python objects, which could run code "
-            "if they were loaded. Save the tensors alone, with torch.save(model.state_dict(), ...)."
-        ) from error
-    except Exception as error:
-        raise InputError(
-            f"Cannot read the weights in {path}: {first_line(error)}. "
-            "Valid: a .safetensors file, or a PyTorch or Lightning checkpoint."
-        ) from error
-    while isinstance(content, Mapping):
-        nested = next((key for key in _NESTING_KEYS if isinstance(content.get(key), Mapping)), None)
-        average = next((key for key in _AVERAGE_KEYS if _count_tensors(content.get(key))), None)
-        # mmengine swaps the two as it saves, so its `state_dict` already is the average.
-        if average and not (average == "ema_state_dict" and "meta" in content):
-            is_whole = _count_tensors(content[average]) >= _count_tensors(content.get(nested))
-            nested, fate = (average, "is used") if is_whole else (nested, "lacks some tensors, and is not used")
-            if notes is not None:
-                notes.append(f"The checkpoint's moving average of the weights, '{average}', {fate}.")
-        if nested is None:
-            if state := {key: value for key, value in content.items() if isinstance(value, torch.Tensor)}:
-                return state
-            break
-        content = content[nested]
-    raise InputError(f"{path} holds no tensors by name, at its top or under {some_of(_NESTING_KEYS)}.")
-
-
-def _count_tensors(content: object) -> int:
-    return (
-        sum(map(_count_tensors, content.values()))
-        if isinstance(content, Mapping)
-        else isinstance(content, torch.Tensor)
-    )
+_WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod|_forward_module|_(checkpoint|fsdp)_wrapped_module)\.")
+# What profilers, averagers and losses leave among a model's tensors.
+_BYSTANDERS = re.compile(r"(^|\.)(total_ops|total_params|n_averaged|__\w+__)$|^(criterion|loss)\w*\.")
+_FEW_MISFITS = 6
+_PARAMETRIZED = re.compile(r"parametrizations\.(\w+)\.original([01])$")
 
 
 def without_prefix(state: State, module: nn.Module, source: object) -> State:
-    """Takes off what wrappers put before each name: `module.`, `_orig_mod.`, Lightning's attribute."""
-    wanted = module.state_dict().keys()
+    """The tensors under the names that `module` has for them, whatever wrapped either as they were saved."""
+    wanted = {_WRAPPERS.sub("", key): key for key in module.state_dict()}
+    if len(wanted) < len(module.state_dict()):  # it has a part that is really called `module`
+        return state
+    state = {_WRAPPERS.sub("", key): tensor for key, tensor in state.items()}
     prefixes = {".".join(key.split(".")[:depth]) + "." for key in state for depth in (1, 2, 3)} | {""}
     matches = {prefix: sum(prefix + key in state for key in wanted) for prefix in prefixes}
     most = max(matches.values())
     best = sorted(prefix for prefix, count in matches.items() if count == most)
     if best[0] and len(best) > 1:
         raise InputError(f"{source} holds this model more than once, under {some_of(best)} Save just one.")
-    return {key.removeprefix(best[0]): tensor for key, tensor in state.items() if key.startswith(best[0])}
+    if not most:  # the module is the wrapper
+        owner = min(wanted, default="").partition(".")[0]
+        inner = {key.removeprefix(f"{owner}."): name for key, name in wanted.items()}
+        wanted = inner if inner.keys() & state.keys() else wanted
+    state = {key.removeprefix(best[0]): tensor for key, tensor in state.items() if key.startswith(best[0])}
+    state = _multiplied_out(state, set(wanted))
+    return {wanted.get(key, key): each for key, each in state.items() if key in wanted or not _BYSTANDERS.search(key)}
+
+
+def _multiplied_out(state: State, wanted: set[str]) -> State:
+    """Pruning masks and weight norms store a weight as two tensors."""
+    state = {
+        key if key in wanted else _PARAMETRIZED.sub(lambda found: f"{found[1]}_{'gv'[int(found[2])]}", key): tensor
+        for key, tensor in state.items()
+    }
+    for key in wanted - state.keys():
+        if {f"{key}_orig", f"{key}_mask"} <= state.keys():
+            state[key] = state.pop(f"{key}_orig") * state.pop(f"{key}_mask")
+        elif {f"{key}_g", f"{key}_v"} <= state.keys():
+            length, direction = state.pop(f"{key}_g"), state.pop(f"{key}_v")
+            state[key] = length * direction / direction.square().sum_to_size(length.shape).sqrt()
+    return state
+
+
+class Misfit(InputError):
+    """`likeness` is the share of tensors whose names the weights and the model have in common."""
+
+    about = "weights"
+
+    def __init__(self, source: object, how: str, likeness: float = 0) -> None:
+        super().__init__(f"The weights in {source} do not fit the model. {how}")
+        self.likeness = likeness
 
 
 def load_weights(module: nn.Module, state: State, source: object) -> None:
@@ -121,8 +84,16 @@ def load_weights(module: nn.Module, state: State, source: object) -> None:
         if names
     ]
     if problems:
-        raise InputError(
-            f"The weights in {source} do not fit the model. Tensors: {'; '.join(problems)}. "
-            "Name the architecture that they were trained with."
+        advice = (
+            "Most others fit, so a layer was probably replaced. Give the model's own code as "
+            "python:package.module:function, or export it to ONNX."
+            if missing and unused and len(missing + misshapen) <= _FEW_MISFITS < len(own) / 2
+            else "Name the architecture that they were trained with."
         )
-    module.load_state_dict(state, strict=False)
+        raise Misfit(
+            source, f"Tensors: {'; '.join(problems)}. {advice}", len(own.keys() & state) / len(own.keys() | state)
+        )
+    # Some modules read their version from this, and take tensors without it for those of an old one.
+    versioned: Any = OrderedDict(state)
+    versioned._metadata = getattr(own, "_metadata", None)
+    module.load_state_dict(versioned, strict=False)

@@ -37,7 +37,8 @@ class AttachedRecipe(Loop):
             raise InputError(f"steps_per_epoch is {steps_per_epoch}. It counts the optimizer's steps in an epoch.")
         super().__init__(steps_per_epoch)
         self._module = module.module if isinstance(module, nn.parallel.DistributedDataParallel) else module
-        self.optimizer, self.length = optimizer, length
+        # accelerate and Lightning wrap the optimizer, and step the inner one once they have gathered enough batches.
+        self.optimizer, self.length = getattr(optimizer, "optimizer", optimizer), length
         self._timeline, self._teacher, self._problem = timeline, teacher, TASKS.load(task)(TaskEnvironment())
         # Read now: going through a loader again may restart the epoch that the user's loop is in.
         steps = max((each.batches_to_calibrate for each in timeline), default=0)
@@ -48,7 +49,7 @@ class AttachedRecipe(Loop):
         for modifier in self._timeline:
             modifier.prepare(self)
         advance(self._timeline, self)
-        self._hook = optimizer.register_step_post_hook(self._after_step)
+        self._hook = self.optimizer.register_step_post_hook(self._after_step)
 
     @property
     def module(self) -> nn.Module:

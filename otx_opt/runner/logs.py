@@ -52,7 +52,7 @@ class Logs(Hook):
         if not runner.is_main:
             return
         folder = config.model_dir / str(config.mode) if config.model_dir else Path("runs")
-        for name in config.loggers:
+        for name in sorted({*config.loggers} - {"mlflow"}):
             folder.mkdir(parents=True, exist_ok=True)
             self._trackers.append(tracker := _tracker(name, runner.name, folder))
             tracker.start()
@@ -86,6 +86,7 @@ class Logs(Hook):
             self._scored = runner.step
 
     def _track(self, runner: Runner, values: dict[str, float]) -> None:
+        runner.job.control.log_step({f"{runner.name}.{key}": value for key, value in values.items()}, runner.step)
         for tracker in self._trackers:
             tracker.log(values, step=runner.step)
 

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from PIL import Image
     from torch import Tensor, nn
 
+    from otx_opt.data.folder import DataFolder
     from otx_opt.entities.environment import ModelTemplate
     from otx_opt.network.network import Network
     from otx_opt.runtimes.ir import Description
@@ -72,6 +73,11 @@ class Problem(ABC):
         """Reads a folder, or a mapping from split names to torch datasets."""
 
     @classmethod
+    def recognizes_data(cls, folder: DataFolder) -> bool:
+        """Whether it seems to hold this task's labels. That chooses the task where the caller names none."""
+        return False
+
+    @classmethod
     def named_dataset(cls, name: str, root: Path, *, download: bool) -> Any:
         """What `read_dataset` takes, for `torchvision:NAME`. Its files are kept under `root`."""
         raise InputError(f"The task '{cls.name}' has no datasets by name. Give a folder.")
@@ -111,8 +117,18 @@ class Problem(ABC):
         return []
 
     @classmethod
+    def models_for(cls, weights: Path) -> list[str]:
+        """Some of `known_models` that these weights fit, to suggest."""
+        return []
+
+    @classmethod
     def recognizes(cls, file: Path) -> bool:
         """Whether an ONNX or IR file's metadata says that it is for this task."""
+        return False
+
+    @classmethod
+    def recognizes_model(cls, kind: str) -> bool:
+        """Whether a spec, or the class of a live or Hugging Face model, is for this task and no other."""
         return False
 
     @abstractmethod

@@ -1,5 +1,3 @@
-import argparse
-
 import numpy as np
 import openvino as ov
 import pytest
@@ -86,7 +84,6 @@ def test_checkpoint_nesting_and_prefixes(tmp_path, wrap):
         (lambda state: state.pop("6.weight"), r"1 missing \(6\.weight\)"),
         (lambda state: state.update({"9.weight": torch.ones(1)}), r"1 not in the model \(9\.weight\)"),
         (lambda state: state.update({"0.0.weight": torch.ones(2)}), r"0\.0\.weight is \[2\] and must be"),
-        (lambda state: state.update({"args": argparse.Namespace()}), "Python objects"),
     ],
 )
 def test_weights_that_do_not_fit(tmp_path, change, message):
@@ -105,7 +102,11 @@ def test_weights_that_do_not_fit(tmp_path, change, message):
         ("timm:local-dir:/tmp", "Unknown timm model"),
         ("torchvision:resnet_18", "Did you mean 'resnet18'"),
         ("tim:resnet18", "Did you mean 'timm'"),
-        ("resnet18", "Valid: timm:NAME"),
+        ("resnet18", "Did you mean timm:resnet18 or torchvision:resnet18"),
+        ("owner/name", "Did you mean hf:owner/name"),
+        ("best.ckpt", "give it as --weights"),
+        ("net.py", r"as net\.py:NAME"),
+        ("python:tests.support.tiny:Residual", "called without arguments"),
         ("python:tests.support.tiny:absent", "AttributeError"),
         ("absent.onnx", "does not exist"),
     ],

@@ -12,6 +12,7 @@ from torch import nn
 import otx_opt
 from otx_opt import InputError
 from otx_opt.data.unlabelled import holds_only_images
+from otx_opt_tasks.generic import GenericTask
 from tests.support import shapes, tiny
 
 
@@ -161,3 +162,13 @@ def test_a_validation_fn_can_veto_and_sees_a_datasets_own_targets(model):
             model, pairs, task="generic", validation_fn=only_the_first, options=tiny.OPTIONS, post_training_only=True
         )
     assert seen[0] == [n / 2 for n in range(24)]
+
+
+def test_a_generic_model_is_not_resized_if_its_outputs_would_change_shape():
+    task = GenericTask(otx_opt.TaskEnvironment())
+    network = task.load_network(
+        otx_opt.ModelTemplate(torch.nn.Sequential(torch.nn.Conv2d(3, 4, 8, 8), torch.nn.Flatten(2)))
+    )
+    task.count_classes(network)
+    with pytest.raises(otx_opt.InputError, match="another shape"):
+        network.resize_inside((192, 192), 1)

@@ -10,6 +10,7 @@ from otx_opt import InputError
 from otx_opt.cli.settings import job_arguments
 from otx_opt.data.images import open_picture
 from otx_opt.data.transform import normalize, to_pixels
+from otx_opt_tasks.classification.models.open_mmlab import build_from_config
 from tests.support import tiny
 from tests.support.tiny import load
 
@@ -95,3 +96,8 @@ def test_the_clash_with_pycocotools_is_explained(tmp_path):
     done = tiny.cli("run", "--mode", "train", *flags, "--out", tmp_path / "out", PYTHONPATH=str(tmp_path))
     assert done.returncode == 2
     assert "Uninstall pycocotools" in done.stderr
+
+
+def test_a_config_builds_on_one_of_mmpretrains_own(tmp_path):
+    (tmp_path / "own.py").write_text('_base_ = "mmpretrain::resnet/resnet18_8xb32_in1k.py"')
+    assert build_from_config(str(tmp_path / "own.py")).output_shape() == (1, 1000)

@@ -68,6 +68,16 @@ def box_table(folder):
     write(folder / "boxes.csv", "\r\n".join([*lines, ";;;;;;"]))
 
 
+def labelme(folder):
+    for split, name, image, _, boxes in SCENES:
+        save(image, folder / split / f"{name}.png")
+        drawn = [
+            {"label": tiny.CLASSES[label], "shape_type": "polygon", "points": [[x, y], [far, y], [far, low], [x, low]]}
+            for x, y, far, low, label in boxes
+        ]
+        write(folder / split / f"{name}.json", json.dumps({"imagePath": f"{name}.png", "shapes": drawn}))
+
+
 def coco(folder):
     shapes.write_coco(folder, FEW)
 

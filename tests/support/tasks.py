@@ -32,7 +32,12 @@ class Detection:
     task, model, options = "detection", "python:tests.support.shapes:detector", LEARNING
     epochs = 12
     write_data = staticmethod(shapes.write_coco)
-    other_layouts: ClassVar = {"Pascal VOC": layouts.voc, "YOLO": layouts.yolo, "CSV": layouts.box_table}
+    other_layouts: ClassVar = {
+        "Pascal VOC": layouts.voc,
+        "YOLO": layouts.yolo,
+        "LabelMe": layouts.labelme,
+        "CSV": layouts.box_table,
+    }
 
 
 class Segmentation:
@@ -42,6 +47,7 @@ class Segmentation:
     other_layouts: ClassVar = {
         "palette masks": lambda folder: shapes.write_masks(folder, layouts.FEW, layouts.with_palette),
         "colour masks": layouts.write_colour_masks,
+        "LabelMe": layouts.labelme,
     }
 
 
@@ -49,7 +55,7 @@ class InstanceSegmentation:
     task, model, epochs = "instance_segmentation", "python:tests.support.yolo:segmenter", 16
     options: ClassVar = LEARNING | {"preprocessing.mean": 0, "preprocessing.std": 1}
     write_data = staticmethod(yolo.write_coco)
-    other_layouts: ClassVar = {"YOLO": lambda folder: yolo.write_labels(folder, "segment")}
+    other_layouts: ClassVar = {"YOLO": lambda folder: yolo.write_labels(folder, "segment"), "LabelMe": layouts.labelme}
 
 
 class Keypoints(InstanceSegmentation):

@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, ImageFilter
 
 from otx_opt import InputError, LabelSchemaEntity, Subset, Table
 from otx_opt_tasks.classification import ClassificationTask
@@ -352,3 +352,94 @@ def test_the_keypoints_of_a_yolo_pose_are_no_polygon(tmp_path, points, described
     if described:
         shapes.write(tmp_path / "data.yaml", "names: [person]\nkpt_shape: [2, 3]")
     assert DetectionTask.read_dataset(tmp_path)[0].target[0][:4] == pytest.approx((0.4, 0.3, 0.6, 0.7))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda x, y, width, height: [x / WIDTH, y / HEIGHT, width / WIDTH, height / HEIGHT], "normalized"),
+        (lambda x, y, width, height: [x, y, x + width, y + height], "two corners"),
+        (lambda *box: [4 * each for each in box], "another size"),
+    ],
+)
+def test_boxes_of_another_convention_are_named(tmp_path, change, message):
+    coco(tmp_path)
+    for path in tmp_path.rglob("*.json"):
+        content = json.loads(path.read_text())
+        content["annotations"] = [each | {"bbox": change(*each["bbox"])} for each in content["annotations"]]
+        write(path, json.dumps(content))
+    with pytest.raises(InputError, match=message):
+        DetectionTask.read_dataset(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("task", "text", "message"),
+    [
+        (DetectionTask, "image,x,y,width,height\nt0.png,5,5,96,64", "are the image's size"),
+        (DetectionTask, "image,xmin,ymin,xmax,ymax,frame\nt0.png,5,5,9,9,17", "whether frame holds the class"),
+        (DetectionTask, "image,xmin,ymin,xmax,ymax\nt0.png,50,40,9,9", "probably a width and a height"),
+        (ClassificationTask, "image,caption\nt0.png,a red box", r"none of its columns \(image, caption\)"),
+    ],
+)
+def test_a_table_is_not_guessed_at(tmp_path, task, text, message):
+    write(shapes.write_tags(tmp_path, {"train": 1}) / "labels.csv", text)
+    with pytest.raises(InputError, match=message):
+        task.read_dataset(tmp_path)
+
+
+def test_whole_numbers_as_pandas_writes_them(tmp_path):
+    coco(tmp_path)
+    for path in tmp_path.glob("annotations/*.json"):
+        content = json.loads(path.read_text())
+        for each in content["annotations"]:
+            each.update(image_id=float(each["image_id"]), category_id=float(each["category_id"]))
+        path.write_text(json.dumps(content))
+    assert boxes_of(DetectionTask.read_dataset(tmp_path)) == EXPECTED_BOXES
+
+
+def test_json_lines_take_whole_classes_and_finite_boxes(tmp_path):
+    save(Image.new("RGB", (20, 20)), tmp_path / "a.png")
+    line = '{"file_name": "a.png", "objects": {"bbox": [[%s, 2, 8, 8]], "category": [1.0]}}'
+    write(tmp_path / "metadata.jsonl", line % 2)
+    assert [box[:5] for box in DetectionTask.read_dataset(tmp_path).items[0].target] == [(0.1, 0.1, 0.5, 0.5, 1)]
+    write(tmp_path / "metadata.jsonl", line % "NaN")
+    with pytest.raises(InputError, match="nan is no coordinate"):
+        DetectionTask.read_dataset(tmp_path)
+
+
+def test_a_table_of_corners_and_sizes_is_not_read_as_classes(tmp_path):
+    save(Image.new("RGB", (20, 20)), tmp_path / "a.png")
+    write(tmp_path / "boxes.csv", "image,label,x,y,box_width,box_height\na.png,cat,2,2,8,8")
+    with pytest.raises(InputError, match="detection"):
+        ClassificationTask.read_dataset(tmp_path)
+
+
+def test_a_tables_class_ids_are_the_models_outputs(tmp_path):
+    rows = "".join(f"t{number}.png,{label},0.9,5,5,9,9\n" for number, label in enumerate((0, 2, 2)))
+    write(shapes.write_tags(tmp_path, {"train": 3}) / "labels.csv", f"image,class_id,score,xmin,ymin,xmax,ymax\n{rows}")
+    matched = DetectionTask.match_labels(DetectionTask.read_dataset(tmp_path), None, 3)
+    assert [item.target[0].label for item in matched] == [0, 2, 2]
+
+
+def test_one_folder_of_images_beside_their_boxes_is_no_class(tmp_path):
+    shapes.write_coco(tmp_path, {"train": 3})
+    (tmp_path / "annotations/instances_train2017.json").rename(tmp_path / "boxes.json")
+    (tmp_path / "annotations").rmdir()
+    with pytest.raises(InputError, match=r"holds boxes \(COCO\).*--task detection"):
+        ClassificationTask.read_dataset(tmp_path)
+
+
+def test_masks_with_soft_edges_are_black_and_white(tmp_path):
+    blurred = ImageFilter.GaussianBlur(1)
+    shapes.write_masks(tmp_path, FEW, lambda mask: Image.fromarray(np.uint8(255) * (mask > 0)).filter(blurred))
+    (tmp_path / "classes.txt").unlink()
+    for item, scene in zip(read_masks(tmp_path), SCENES, strict=True):
+        assert np.mean(item.target.load() == (scene[3] > 0)) > 0.995
+
+
+def test_masks_without_names_may_count_from_one(tmp_path):
+    shapes.write_masks(tmp_path, FEW, lambda mask: Image.fromarray(mask + 1))
+    (tmp_path / "classes.txt").unlink()
+    for classes, first in ((4, 0), (5, 1)):
+        matched = SegmentationTask.match_labels(read_masks(tmp_path), None, classes)
+        np.testing.assert_array_equal(matched[0].target.load(), SCENES[0][3] + first)

@@ -70,6 +70,9 @@ def find_groups(network: Network) -> tuple[list[ChannelGroup], dict[str, str]]:
 
 def _coupled_groups(network: Network) -> tuple[list[ChannelGroup], dict[str, str]]:
     module = copy.deepcopy(network.module).eval().requires_grad_(True)
+    for name, layer in list(module.named_modules()):
+        if isinstance(layer, nn.PReLU) and layer.num_parameters == 1:  # torch-pruning finds no width in it
+            module.set_submodule(name, nn.LeakyReLU())
     names = {layer: name for name, layer in module.named_modules()}
     calls: dict[nn.Module, int] = defaultdict(int)
     for layer in names:
@@ -202,8 +205,6 @@ def _as_data(
             return group, "a grouped convolution"
         if not isinstance(layer, nn.Conv2d | nn.Linear | nn.modules.batchnorm._BatchNorm | nn.PReLU):
             return group, f"a {type(layer).__name__}"
-        if isinstance(layer, nn.PReLU) and layer.num_parameters == 1:
-            continue
         roots = torch.tensor(item.root_idxs)
         if len(roots.bincount(minlength=group.size).unique()) > 1:
             return group, "a layer that takes only some of them"

@@ -21,6 +21,7 @@ from otx_opt import (
     files_under,
     is_litter,
     label_key,
+    leads_back,
     read_text,
     some_of,
     subset_named,
@@ -29,6 +30,7 @@ from otx_opt_tasks.classification.tables import read_tables
 from otx_opt_tasks.classification.targets import Target, indexed, ordered_by
 from otx_opt_tasks.common.labels import NAME_FILES
 from otx_opt_tasks.common.torch_data import read_pairs
+from otx_opt_tasks.detection.datasets import layouts_in
 
 _LIST_LINE = re.compile(r'"?(?P<path>.+?)"?[\s,;]+"?(?P<index>\d{1,6})"?')
 _LAYOUTS = (
@@ -36,11 +38,12 @@ _LAYOUTS = (
     "a CSV file of images and labels. For boxes or masks, add --task detection or --task segmentation."
 )
 _NOT_A_CLASS = re.compile(r"(?<![a-z])(images?|imgs?|train|val|valid|test)(?![a-z])")
+_TABLES = (".csv", ".tsv", ".jsonl")
 _OTHER_TASKS_FOLDERS = {"annotations", "jpegimages", "labels", "masks"}
 
 
 def read_folder(folder: Path, labels_file: Path | None) -> DatasetEntity:
-    if folder.suffix.lower() in (".csv", ".tsv") and folder.is_file():
+    if folder.suffix.lower() in _TABLES and folder.is_file():
         return read_tables(DataFolder(folder), [folder.absolute()], labels_file)
     if not folder.is_dir():
         raise InputError(f"The data folder {folder} does not exist. {_LAYOUTS}")
@@ -54,9 +57,11 @@ def read_folder(folder: Path, labels_file: Path | None) -> DatasetEntity:
 
     inner = [path for split in splits.values() for path in _entries(split)]
     classes = {path.name.lower() for path in (inner if splits else entries) if path.is_dir()}
-    tables = [path for path in entries + inner if path.suffix.lower() in (".csv", ".tsv")]
-    if tables and sum(not _NOT_A_CLASS.search(name) for name in classes - _OTHER_TASKS_FOLDERS) < 2:
-        return read_tables(DataFolder(folder), tables, labels_file)
+    tables = [path for path in entries + inner if path.suffix.lower() in _TABLES]
+    if sum(not _NOT_A_CLASS.search(name) for name in classes - _OTHER_TASKS_FOLDERS) < 2:
+        if tables:
+            return read_tables(DataFolder(folder), tables, labels_file)
+        _refuse_other_tasks(DataFolder(folder, expects_masks=True))
     if (foreign := classes & _OTHER_TASKS_FOLDERS) and classes & {"annotations", "images", "jpegimages"}:
         raise InputError(f"{folder} has a folder '{min(foreign)}', so its folders are not classes. {_LAYOUTS}")
 
@@ -68,9 +73,24 @@ def read_folder(folder: Path, labels_file: Path | None) -> DatasetEntity:
     return ordered_by(dataset, labels_file)
 
 
+def _refuse_other_tasks(folder: DataFolder) -> None:
+    """Their one folder of images would otherwise pass for a class."""
+    if layouts := layouts_in(folder):
+        raise InputError(
+            f"{folder.root} holds boxes ({', '.join(layouts)}), and no classes of images. Add --task detection."
+        )
+    if folder.masks and folder.images:
+        raise InputError(f"{folder.root} holds masks, and no classes of images. Add --task segmentation.")
+
+
 def from_torch(source: Any, labels_file: Path | None) -> DatasetEntity:
     """Datasets of `(image, class index)` pairs or, for multi-label data, of images and vectors of 0 and 1."""
     items, names = read_pairs(source, _target_at, "(image, class index)")
+    # Hugging Face gives -1 for each image of a test split whose labels are kept secret.
+    if all(item.target == -1 for item in items if item.subset == Subset.TESTING):
+        items = [item for item in items if item.subset != Subset.TESTING]
+    if not items or any(isinstance(item.target, int) and item.target < 0 for item in items):
+        raise InputError("Some of the dataset's class indices are negative. Leave the images without a label out.")
     if len({type(item.target) for item in items}) > 1:
         raise InputError("Some of the dataset's targets are a class index, and others a vector.")
     if not names:
@@ -85,13 +105,13 @@ def _target_at(dataset: Any, index: int) -> Target:
         if values.ndim != 1 or not np.isin(values, (0, 1)).all():
             raise ValueError("its target is a vector, but not one of 0 and 1")
         return tuple(np.flatnonzero(values).tolist())
-    if int(target) < 0:
-        raise ValueError(f"its index is {int(target)}")
-    return int(target)
+    if values.dtype.kind in "US":
+        raise ValueError(f"its target is the text '{target}'")
+    return int(values.item())
 
 
 def _entries(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if not is_litter(path.name))
+    return sorted(path for path in folder.iterdir() if not is_litter(path.name) and not leads_back(path))
 
 
 def _by_subset(named: Iterable[tuple[str, Path]]) -> dict[Subset, Path]:

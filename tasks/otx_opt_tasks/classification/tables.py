@@ -1,8 +1,10 @@
 """CSV files of images and their labels."""
 
+import json
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from otx_opt import (
@@ -10,16 +12,30 @@ from otx_opt import (
     DatasetEntity,
     DatasetItemEntity,
     InputError,
+    JsonLines,
     LabelSchemaEntity,
     Row,
     Subset,
     Table,
     read_text,
+    some_of,
 )
 from otx_opt_tasks.classification.targets import indexed, ordered_by
 from otx_opt_tasks.common.labels import NAME_FILES, first_spellings
+from otx_opt_tasks.detection.datasets.table import holds_boxes
 
-_LABEL_COLUMNS = ("label", "labels", "labelname", "class", "classes", "classname", "category", "tags", "target")
+_LABEL_COLUMNS: tuple[str, ...] = (
+    "label",
+    "labels",
+    "labelname",
+    "class",
+    "classes",
+    "classname",
+    "category",
+    "tags",
+    "target",
+)
+_LABEL_COLUMNS += ("choice", "choices", "classid", "labelid", "categoryid")
 _FEW = 0.05
 _SWITCHES = {"1": True, "1.0": True, "1,0": True, "true": True, "yes": True, "x": True}
 _SWITCHES |= dict.fromkeys(("0", "0.0", "0,0", "false", "no", ""), False)
@@ -74,14 +90,21 @@ def _read_rows(
     for subset, path in sorted(folder.by_subset(files).items()):
         if subset == Subset.TESTING and headers and not any(header in read_text(path) for header in headers):
             continue
-        table = Table(path)
+        table = (JsonLines if path.suffix.lower() == ".jsonl" else Table)(path)
         headless = folder.find_image(table.header[table.image_column], path, subset)
         table.rows = [table.first, *table.rows] if headless else table.rows
-        label, switches = _label_columns(table)
+        label, switches = _label_columns(table, folder.notes if not headless else [])
         columns += [table.header[column] for column in switches]
         headers |= set() if headless else {table.header[column] for column in switches or [label or 0]}
         if label is not None:
             _check_spaces(table, label)
+            # Were they lists, every image would end in class 0.
+            if (
+                table.whole_numbers(label)
+                and len({"," in row.cells[label] for row in table.rows if row.cells[label]}) == 1
+            ):
+                for row in table.rows:
+                    row.cells[label] = re.sub("[.,].*", "", row.cells[label])
         for row, image, own_subset in table.images(folder, subset):
             rows[image, own_subset].append(_switched_on(table, row, switches) if label is None else _listed(row, label))
     return rows, columns
@@ -96,19 +119,30 @@ def _check_spaces(table: Table, column: int) -> None:
         )
 
 
-def _label_columns(table: Table) -> tuple[int | None, list[int]]:
+def _label_columns(table: Table, notes: list[str]) -> tuple[int | None, list[int]]:
     """One column of names, or else a column of 0 and 1 for each class."""
-    if table.column("xmin", "x1", "bbox") is not None:
+    label = table.column(*_LABEL_COLUMNS)
+    if holds_boxes(table):
         raise table.first.error("these are boxes. Add --task detection")
-    if (label := table.column(*_LABEL_COLUMNS)) is not None:
+    if label is not None:
         return label, []
     taken = (table.image_column, table.split_column, table.column("id", "index"))
-    others = [column for column, name in enumerate(table.header) if name and column not in taken]
-    return (others[0], []) if len(others) == 1 else (None, others)
+    named = [column for column, name in enumerate(table.header) if name and column not in taken]
+    # A class may be called `text`, so a column of 0 and 1 counts whatever its name.
+    if len(named) > 1 and all(row.cells[column].lower() in _SWITCHES for row in table.rows for column in named):
+        return None, named
+    if not (others := table.other_columns()):
+        raise table.first.error(f"none of its columns ({some_of(table.header)}) holds classes. Name that one `label`")
+    if len(others) > 1:
+        return None, others
+    notes.append(f"The column '{table.header[others[0]]}' of {table.path.name} is taken for the classes.")
+    return others[0], []
 
 
 def _listed(row: Row, column: int) -> set[str]:
     """Names may hold spaces, so only other marks separate several, unless they are numbers."""
+    with suppress(ValueError, TypeError, KeyError):  # Label Studio's form for several
+        return set(map(str, json.loads(row.cells[column])["choices"]))
     text = row.cells[column].strip("[]")
     return {name.strip(" '\"") for name in re.split("[,;|]" if re.search(r"[^\d ]", text) else " ", text)} - {""}
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from otx_opt import (
     Cascading,
+    DataFolder,
     DatasetEntity,
     InputError,
     LabelSchemaEntity,
@@ -56,6 +57,13 @@ class ClassificationTask(BuiltInTask):
         return datasets.from_torch(source, labels)
 
     @classmethod
+    def recognizes_data(cls, folder: DataFolder) -> bool:
+        try:
+            return cls.read_dataset(folder.source).has_labels
+        except InputError:
+            return False
+
+    @classmethod
     def named_dataset(cls, name: str, root: Path, *, download: bool) -> Any:
         return named_dataset(name, root, download)
 
@@ -77,10 +85,19 @@ class ClassificationTask(BuiltInTask):
 
     def count_classes(self, network: Network) -> int:
         outputs = network.example_outputs()[0]
+        if network.is_editable and network.architecture.get("source") != "file":
+            from otx_opt_tasks.classification.models.logits import notice_single_output
+
+            notice_single_output(network)
+        if network.architecture.get("is_single"):
+            network.key_notes.append(
+                "The model has one output, which is taken for the second class's. The result gives a logit for each."
+            )
+            outputs = network.example_outputs()[0]
         if outputs.ndim != 2 or outputs.shape[1] < 2:
             raise InputError(
-                f"The model's output has the shape {outputs.shape}. A classifier gives one score for each of two or "
-                "more classes: (1, classes). For other models, see --task: `generic` takes any outputs."
+                f"The model's output has the shape {outputs.shape}. A classifier gives one score for each "
+                "class: (1, classes). For other models, see --task: `generic` takes any outputs."
             )
         self._ends_in_softmax = are_probabilities(outputs)
         if self._ends_in_softmax or network.architecture.get("last_step") == "softmax":
@@ -106,12 +123,13 @@ class ClassificationTask(BuiltInTask):
     def as_given(self, network: Network, raw: Tensor) -> tuple[Tensor, ...]:
         from otx_opt_tasks.common.activations import with_activation
 
-        return (with_activation(network, raw),)
+        return (with_activation(network, raw[:, 1:] - raw[:, :1] if network.architecture.get("is_single") else raw),)
 
     def from_given(self, network: Network, outputs: Sequence[Tensor]) -> Tensor:
+        from otx_opt_tasks.classification.models.logits import with_first_class
         from otx_opt_tasks.common.activations import without_activation
 
-        return without_activation(network, outputs[0].reshape(len(outputs[0]), -1))
+        return with_first_class(without_activation(network, outputs[0].reshape(len(outputs[0]), -1)))
 
     def _gives_probabilities(self, network: Network) -> bool:
         return self._ends_in_softmax and not network.is_borrowed

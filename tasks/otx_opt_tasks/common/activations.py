@@ -1,10 +1,21 @@
-"""The last step that was cut from a file to reach its logits, and the way back."""
+"""A model's last step, which is undone to reach its logits, and the way back."""
+
+import re
 
 from torch import Tensor, nn
 
 from otx_opt import Network
 
 _LEAST_CHANCE = 1e-30
+_ONLY_MOVING = re.compile("Upsample|View|Reshape|Squeeze|Unsqueeze|Permute|Clone|Slice|Select|ToCopy")
+
+
+def last_activation(outputs: Tensor) -> str | None:
+    """Sigmoid or Softmax, if autograd's record shows that these outputs come from one."""
+    step = outputs.grad_fn
+    while step and _ONLY_MOVING.match(step.name()):
+        step = step.next_functions[0][0]
+    return found[0] if step and (found := re.match("Sigmoid|Softmax", step.name())) else None
 
 
 def with_activation(network: Network, logits: Tensor) -> Tensor:

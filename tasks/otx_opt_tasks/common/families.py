@@ -1,7 +1,7 @@
 """Loads a model from its spec, whichever library it comes from."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +10,18 @@ from torch import Tensor, nn
 from otx_opt import (
     ExportedNetwork,
     InputError,
+    Misfit,
     ModelTemplate,
     Network,
     load_weights,
     module_of,
     read_weights,
+    unknown_name,
     with_module,
     without_prefix,
 )
-from otx_opt_tasks.common.sources import exported_file, never_run, own_copy, run_builder, split_spec
+from otx_opt_tasks.common.own_modules import fold_reparametrizations, is_script, own_copy, run_builder, script_as_ir
+from otx_opt_tasks.common.sources import exported_file, fetching, never_run, split_spec
 
 State = dict[str, Tensor]
 Architecture = dict[str, Any]
@@ -34,6 +37,14 @@ class Family:
 
     def names(self) -> list[str]:
         """All models that the library defines, where it has such a list."""
+        return []
+
+    def usual_names(self) -> list[str]:
+        """Those that are worth trying on weights of an unknown architecture."""
+        return []
+
+    def relatives(self, name: str) -> list[str]:
+        """The other sizes and variants of a model."""
         return []
 
     def published(self, name: str, new_head: int | None) -> Network:
@@ -63,6 +74,27 @@ class Family:
         fitting = {key: tensor for key, tensor in trained.items() if key in fresh and fresh[key].shape == tensor.shape}
         network.module.load_state_dict(fitting, strict=False)
         network.untrained = sorted({key.rpartition(".")[0] for key in trained.keys() & fresh.keys() - fitting.keys()})
+
+
+class TorchvisionFamily(Family):
+    """Detectors or segmenters, whose published weights load as a user's do."""
+
+    kind: str
+
+    def usual_names(self) -> list[str]:
+        return self.names()
+
+    def published(self, name: str, new_head: int | None) -> Network:
+        from torchvision import models
+
+        with fetching(f"torchvision:{self._checked(name)}"):
+            state = models.get_model(name, weights="DEFAULT", progress=False).state_dict()
+        return self.fitting(name, state, f"torchvision:{name}")
+
+    def _checked(self, name: str) -> str:
+        if name not in self.names():
+            raise InputError(unknown_name(f"torchvision {self.kind}", name, self.names()))
+        return name
 
 
 @dataclass
@@ -102,6 +134,11 @@ class Loader:
         return [f"{kind}:{name}" for kind, family in self.families.items() for name in family.names()]
 
     def load(self, template: ModelTemplate, new_head: int | None) -> Network:
+        if is_script(template.model):
+            with script_as_ir(template.model, template.input_size) as file:
+                network = self.load(replace(template, model=file), new_head)
+            network.architecture.pop("interface")
+            return network
         if path := exported_file(template):
             exported = self.load_exported(path, template.input_size)
             exported.example_outputs()  # refuses what OpenVINO cannot compile
@@ -114,7 +151,9 @@ class Loader:
             network.label_schema = None
         network.architecture["source"] = kind
         network.key_notes += notes
+        masked = {*map(id, fold_reparametrizations(network.module) if family.is_code else ())}
         network.module = self._wrapped(network.module, network.architecture)
+        network.record_sparse(name for name, each in network.module.named_parameters() if id(each) in masked)
         network.untrained = [f"model.{name}" for name in network.untrained]
         return network
 
@@ -124,7 +163,10 @@ class Loader:
         kind, name = (architecture["source"], architecture["name"]) if own_model is None else self._split(own_model)
         if own_model is None and self.families[kind].is_code:
             raise never_run(name)
-        return self._wrapped(self.families[kind].build(architecture | {"name": name}), architecture)
+        module = self.families[kind].build(architecture | {"name": name})
+        if self.families[kind].is_code:
+            fold_reparametrizations(module)
+        return self._wrapped(module, architecture)
 
     def _split(self, model: object) -> tuple[str, Any]:
         return ("python", model) if isinstance(model, nn.Module) else split_spec(model, self.families)
@@ -156,10 +198,7 @@ def tensor_ending(state: State, ending: str, source: object) -> Tensor:
     """The one that tells a model's variant, under whatever prefix a training framework gave it."""
     found = next((tensor for key, tensor in state.items() if f".{key}".endswith(f".{ending}")), None)
     if found is None:
-        raise InputError(
-            f"The weights in {source} do not fit the model: they have no {ending}. "
-            "Name the architecture that they were trained with."
-        )
+        raise Misfit(source, f"They have no {ending}. Name the architecture that they were trained with.")
     return found
 
 

@@ -1,15 +1,14 @@
 """Model specs, and the libraries behind them."""
 
-import copy
-import importlib
-import sys
-from collections.abc import Collection, Iterator
+import re
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-
-from torch import nn
+from typing import Any
 
 from otx_opt import InputError, ModelTemplate, first_line, unknown_name
+
+_WEIGHTS_SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors", ".bin", ".tar")
 
 
 def exported_file(template: ModelTemplate) -> Path | None:
@@ -21,37 +20,30 @@ def exported_file(template: ModelTemplate) -> Path | None:
     return Path(model)
 
 
-def split_spec(spec: object, kinds: Collection[str]) -> tuple[str, str]:
+def split_spec(spec: object, kinds: Mapping[str, Any]) -> tuple[str, str]:
     kind, colon, name = str(spec).partition(":")
-    if not colon or not name:
+    if not colon or not name or Path(str(spec)).exists():
         valid = ", ".join(f"{each}:NAME" for each in kinds)
-        raise InputError(f"Unknown model '{spec}'. Valid: {valid}, an .onnx or .xml file, or an entity's folder.")
+        raise InputError(
+            f"Unknown model '{spec}'.{_likely_meant(str(spec), kinds)} "
+            f"Valid: {valid}, an .onnx or .xml file, or an entity's folder."
+        )
     if kind.lower() not in kinds:
         raise InputError(unknown_name("model source for this task", kind, kinds))
     return kind.lower(), name
 
 
-def run_builder(name: str) -> nn.Module:
-    """Calls the function of a `python:` spec."""
-    module_name, _, function = name.rpartition(":")
-    if not module_name:
-        raise InputError(f"python:{name} names no function. Valid: python:package.module:function.")
-    sys.path.insert(0, str(Path.cwd()))
-    try:
-        module = getattr(importlib.import_module(module_name), function)()
-    except Exception as error:
-        raise InputError(f"python:{name} failed with {type(error).__name__}: {first_line(error)}") from error
-    finally:
-        sys.path.remove(str(Path.cwd()))
-    if not isinstance(module, nn.Module):
-        raise InputError(f"python:{name} returned a {type(module).__name__}. It must return a torch.nn.Module.")
-    return module
-
-
-def own_copy(module: nn.Module) -> nn.Module:
-    """So that the caller's module stays as it is."""
-    wrapped = isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel)
-    return copy.deepcopy(module.get_submodule("module") if wrapped else module)
+def _likely_meant(spec: str, kinds: Mapping[str, Any]) -> str:
+    if (suffix := Path(spec).suffix.lower()) in _WEIGHTS_SUFFIXES:
+        state = "holds only weights" if Path(spec).exists() else "does not exist, and may be only weights"
+        return f" That file {state}: give it as --weights, and its architecture as --model."
+    if suffix == ".py":
+        return f" Name the class or function in it, as {spec}:NAME. An mmpretrain config is mm:{spec}."
+    if suffix in (".h5", ".keras", ".pb", ".tflite"):
+        return " Convert it to ONNX."
+    found = [f"{kind}:{spec}" for kind, family in kinds.items() if spec in family.names()]
+    found += [f"hf:{spec}"] * bool("hf" in kinds and re.fullmatch(r"[\w-]+/[\w.-]+", spec))
+    return f" Did you mean {' or '.join(found)}?" if found else ""
 
 
 def never_run(name: str) -> InputError:
@@ -68,9 +60,9 @@ def fetching(spec: str) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:
-        raise InputError(
-            f"Cannot load {spec}: {first_line(error)} Check the name and the connection, or give --weights."
-        ) from error
+        is_missing = isinstance(error, OSError) or "hub" in type(error).__module__ or "http" in type(error).__module__
+        advice = " Check the name and the connection, or give --weights." * is_missing
+        raise InputError(f"Cannot load {spec}: {first_line(error)}{advice}") from error
 
 
 def timm_names() -> list[str]:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from abc import abstractmethod
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from otx_opt import BaseTask, ModelTemplate
 from otx_opt_tasks.common.ultralytics import metadata_of, task_of
@@ -17,6 +18,9 @@ if TYPE_CHECKING:
 
 
 class BuiltInTask(BaseTask):
+    own_models: ClassVar[str | None] = None
+    """A pattern in the specs and class names that are this task's alone."""
+
     @classmethod
     @abstractmethod
     def loader(cls) -> Loader:
@@ -27,8 +31,18 @@ class BuiltInTask(BaseTask):
         return task_of(metadata_of(file)) == cls.name
 
     @classmethod
+    def recognizes_model(cls, kind: str) -> bool:
+        return bool(cls.own_models and re.search(cls.own_models, kind, re.IGNORECASE))
+
+    @classmethod
     def known_models(cls) -> list[str]:
         return cls.loader().specs()
+
+    @classmethod
+    def models_for(cls, weights: Path) -> list[str]:
+        from otx_opt_tasks.common.suggestions import fitting_specs
+
+        return fitting_specs(cls.loader().families, weights)
 
     def load_network(self, template: ModelTemplate, new_head: int | None = None) -> Network:
         return self.loader().load(template, new_head)

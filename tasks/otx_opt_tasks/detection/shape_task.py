@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class ShapeTask(DetectionTask):
-    dataset_layouts = ("COCO", "YOLO")
+    dataset_layouts: ClassVar[tuple[str, ...]] = ("COCO", "YOLO")
 
     @classmethod
     @abstractmethod

@@ -12,6 +12,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from otx_opt import (
+    DataFolder,
     DatasetEntity,
     LabelSchemaEntity,
     Metric,
@@ -46,13 +47,14 @@ class DetectionTask(BuiltInTask):
     """Lines of predict.py that add to each object that is `found`."""
     shapes: ClassVar[ShapeReader | None] = None
     domain = "DETECTION"
+    own_models = r"^torchvision:(fcos|retinanet|ssd|fasterrcnn)|^torchvision\.models\.detection|ForObjectDetection"
     output_names: ClassVar[tuple[str, ...]] = ("boxes", "labels")
     needs_whole_image = True
     smallest_crop = 0.6  # a detector knows its objects at the sizes that they have
     takes_any_shape = False
     takes_batches = True
     features = ("training", "sparsification", "checkpoints", "logging")
-    dataset_layouts: ClassVar[tuple[str, ...]] = ("COCO", "Pascal VOC", "YOLO", "CSV")
+    dataset_layouts: ClassVar[tuple[str, ...]] = ("COCO", "Pascal VOC", "YOLO", "LabelMe", "CSV")
     export_formats = ("openvino", "onnx", "torchscript", "torch_export")
 
     @classmethod
@@ -60,6 +62,10 @@ class DetectionTask(BuiltInTask):
         if holds_only_images(source):
             return read_unlabelled(Path(source), labels)
         return datasets.read(source, labels, cls.shapes)
+
+    @classmethod
+    def recognizes_data(cls, folder: DataFolder) -> bool:
+        return bool(datasets.layouts_in(folder))
 
     @classmethod
     def match_labels(cls, dataset: DatasetEntity, known: LabelSchemaEntity | None, classes: int) -> DatasetEntity:

@@ -23,7 +23,7 @@ class Timm(Family):
 
     def fitting(self, name: str, state: State, source: object) -> Network:
         """Weights without the last layer are those of a backbone."""
-        last = self.build({"name": name}).pretrained_cfg["classifier"]  # type: ignore[index]
+        last = self.build({"name": name}).pretrained_cfg["classifier"] or ""  # type: ignore[index]
         ending = f".{last if isinstance(last, str) else last[0]}.weight"
         classes = next((len(tensor) for key, tensor in state.items() if f".{key}".endswith(ending)), 0)
         load_fitting((network := self._network({"name": name, "classes": classes})).module, state, source)
@@ -76,7 +76,7 @@ def _giving_tensors(module: nn.Module, _architecture: object) -> nn.Module:
 
 def _tensors_only(_module: nn.Module, _inputs: object, outputs: Any) -> Any:
     if not (tensors := _tensors_in(outputs)):
-        raise InputError(f"The model gives a {type(outputs).__name__} without any tensor")
+        raise InputError(f"The model gives a {type(outputs).__name__} without any tensor.")
     return one_or_all(tensors)
 
 

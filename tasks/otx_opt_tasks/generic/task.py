@@ -46,9 +46,9 @@ class GenericTask(BuiltInTask):
             return read_unlabelled(Path(source))
 
         def target_of(dataset: Any, index: int) -> Any:
-            return item[1] if isinstance(item := dataset[index], tuple | list) and len(item) > 1 else None
+            return item[1] if len(item := dataset[index]) > 1 else None
 
-        return DatasetEntity(read_pairs(source, target_of, "(image, target)")[0])
+        return DatasetEntity(read_pairs(source, target_of, "(image, target)", ())[0])
 
     @classmethod
     def own_target(cls, outputs: Outputs, description: Description, size: tuple[int, int]) -> np.ndarray:
@@ -62,6 +62,7 @@ class GenericTask(BuiltInTask):
 
     def count_classes(self, network: Network) -> int:
         network.architecture["outputs"], network.label_schema = len(network.example_outputs()), None
+        network.has_fixed_outputs = True
         return 0
 
     def output_names_of(self, network: Network) -> Sequence[str]:

@@ -26,6 +26,7 @@ class InstanceSegmentationTask(ShapeTask):
 
     name = kind = "instance_segmentation"
     domain = "INSTANCE_SEGMENTATION"
+    dataset_layouts = ("COCO", "YOLO", "LabelMe")
     output_names = ("boxes", "labels", "coefficients", "prototypes")
     shapes = OutlineReader()
     script_shapes = """\

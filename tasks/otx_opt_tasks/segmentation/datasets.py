@@ -1,10 +1,7 @@
 """Images with masks, and bringing their classes into the model's order."""
 
-import re
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,41 +11,39 @@ from PIL import Image
 from otx_opt import (
     DataFolder,
     DatasetEntity,
-    DatasetItemEntity,
     InputError,
     LabelEntity,
     LabelSchemaEntity,
-    Subset,
-    image_size,
     label_key,
-    name_key,
     some_of,
 )
 from otx_opt_tasks.common import labels
-from otx_opt_tasks.common.torch_data import read_pairs
-from otx_opt_tasks.segmentation.legends import Legend, find_legend
-from otx_opt_tasks.segmentation.masks import IGNORED, VOID, Mask, mask_values, read_mask
+from otx_opt_tasks.common.torch_data import LABEL_KEYS, read_pairs
+from otx_opt_tasks.segmentation.folders import read_folder
+from otx_opt_tasks.segmentation.legends import Legend
+from otx_opt_tasks.segmentation.masks import IGNORED, VOID, Mask, have_soft_edges, mask_values
 
-_VALID = (
-    "Valid: images/ and masks/ with files of the same names, in or above train/, val/ and test/; "
-    "Pascal VOC's SegmentationClass; or Cityscapes' labelTrainIds."
-)
-_AFFIXES = re.compile(r"^(image|img|mask|gt|label)[_-]|[_-](mask|gt|label|seg|l|leftimg8bit|gtfine_labeltrainids)$")
-_OTHER_MASKS = re.compile(r"segmentationobject|_gtfine_(?!labeltrainids)")
 _FEW_INDICES = 48
 _VOID_NAMES = {"void", "unlabelled", "unlabeled", "ignore", "ignored"}
 
 
 def read(source: Any, labels_file: Path | None) -> DatasetEntity:
     if isinstance(source, str | Path):
-        dataset, legend = _read_folder(DataFolder(Path(source), expects_masks=True))
+        dataset, legend = read_folder(DataFolder(Path(source), expects_masks=True))
     else:
-        items, names = read_pairs(source, _torch_mask, "(image, mask)")
+        items, names = read_pairs(
+            source, _torch_mask, "(image, mask)", ("mask", "annotation", "segmentation", *LABEL_KEYS)
+        )
         dataset, legend = DatasetEntity(items), Legend([LabelEntity(name) for name in names or ()])
 
+    if len(legend.labels) <= 2 and have_soft_edges([item.target for item in dataset]):
+        dataset = replace(dataset, items=[replace(item, target=item.target.black_and_white()) for item in dataset])
+        dataset.notes.append("The masks are black and white with soft edges. Grey levels from 128 count as white.")
     masks = [{*item.target.values} for item in dataset]
     # Two-class masks are usually saved black and white.
-    binary = len(legend.labels) <= 2 and all(each <= {0, 1} or each <= {0, VOID} for each in masks)
+    binary = (
+        len(legend.labels) <= 2 and not legend.is_drawn and all(each <= {0, 1} or each <= {0, VOID} for each in masks)
+    )
     if binary and len(legend.labels) == 1:
         legend.labels.insert(0, LabelEntity("background"))
     if len(legend.labels) <= VOID and any(VOID in each for each in masks):
@@ -79,6 +74,8 @@ def configured(dataset: DatasetEntity, ignore_value: int | None) -> DatasetEntit
         if dataset.labels_are_partial:
             dataset = labels.numbered(dataset, max(_used(dataset), default=0) + 1, {}, None)
     count, used = len(dataset.label_schema.labels), _used(dataset)
+    if used and min(used) == 1 and max(used) == count and not dataset.labels_are_partial:
+        return _counted_from_one(dataset)
     if dataset.labels_are_partial and count > max(_FEW_INDICES, 8 * len(used)):
         raise InputError(
             f"The masks hold the values {some_of(sorted(used))}, which look like grey levels rather than class "
@@ -105,6 +102,8 @@ def in_model_order(dataset: DatasetEntity, known: LabelSchemaEntity | None, clas
         moved, schema = labels.positions(names, used, known, f"the model, with its {classes} classes,"), known
     elif len(own) == classes or (len(own) < classes and dataset.labels_are_partial):
         moved, schema = list(range(len(own))), labels.completed(own, known, classes)
+    elif dataset.labels_are_partial and len(own) - 1 == classes and 0 not in used:
+        dataset, moved, schema = _counted_from_one(dataset), list(range(classes)), labels.completed([], known, classes)
     elif len(real) == classes:  # the model has no output for the void
         moved = [real.index(index) if index in real else IGNORED for index in range(len(own))]
         schema = LabelSchemaEntity([own[index] for index in real])
@@ -116,65 +115,6 @@ def in_model_order(dataset: DatasetEntity, known: LabelSchemaEntity | None, clas
     else:
         raise labels.other_count(dataset, classes)
     return labels.with_targets(_mapped(dataset, moved.__getitem__), lambda mask: mask, schema)
-
-
-def _read_folder(folder: DataFolder) -> tuple[DatasetEntity, Legend]:
-    files = [path for path in folder.masks if not _OTHER_MASKS.search("/".join(folder.parts(path)))]
-    if not files or not folder.images:
-        raise InputError(f"No images with class masks were found. {folder.contents()} {_VALID}")
-    masks, legend = _pair(folder, files), find_legend(folder)
-    splits: dict[Subset, list[Path]] = defaultdict(list)
-    for subset, listing in folder.split_lists("segmentation", "splits", "").items():
-        splits[subset] = folder.listed_images(listing, subset)
-    # VOC has masks for only some of its images.
-    every = masks if any("segmentationclass" in folder.parts(path) for path in files) else folder.images
-    for image in every if not splits else ():
-        splits[folder.subset_of(image)].append(image)
-
-    items = []
-    for subset, images in splits.items():
-        bare = [image for image in images if image not in masks]
-        if bare and (subset != Subset.TESTING or len(bare) < len(images)):
-            raise InputError(f"{len(bare)} images in {folder.root} have no mask: {folder.listing(bare)}.")
-        items += [DatasetItemEntity(each, _file_mask(each, masks[each], legend), subset) for each in images if not bare]
-    folder.pass_over(sorted({*folder.images} - {item.media for item in items}), "images are unlisted or have no mask")
-    return DatasetEntity(items, folder=folder.source, notes=folder.notes), legend
-
-
-def _pair(folder: DataFolder, files: Sequence[Path]) -> dict[Path, Path]:
-    """Each image's mask."""
-    namesakes = defaultdict(list)
-    for image in folder.images:
-        namesakes[_AFFIXES.sub("", name_key(image.stem))].append(image)
-    masks: dict[Path, Path] = {}
-    missing = []
-    for mask in files:
-        subset, parts = folder.subset_of(mask), {*folder.parts(mask)}
-        found = namesakes[_AFFIXES.sub("", name_key(mask.stem))]
-        found = [
-            image for image in found if folder.subset_of(image) == subset or not subset or not folder.subset_of(image)
-        ]
-        fits = {image: (len(parts & {*folder.parts(image)[:-1]}), image.stem == mask.stem) for image in found}
-        closest = max(fits.values(), default=None)
-        best = [image for image in found if fits[image] == closest]
-        if not best:
-            missing.append(mask)
-        elif len(best) > 1:
-            raise InputError(f"The mask {mask} may be for {folder.listing(best)}. Give the images different names.")
-        elif masks.setdefault(best[0], mask) != mask:
-            raise InputError(f"{masks[best[0]]} and {mask} are both masks of {best[0]}. Keep one.")
-    if missing:
-        raise InputError(f"{len(missing)} masks in {folder.root} have no image: {folder.listing(missing)}. {_VALID}")
-    return masks
-
-
-def _file_mask(image: Path, path: Path, legend: Legend) -> Mask:
-    read_file = partial(read_mask, path, legend.colors)
-    stored, (width, height) = read_file(), image_size(image)
-    # A mask may be smaller than its image, but not of another shape.
-    if abs(stored.shape[1] - stored.shape[0] * width / height) > max(1, 0.02 * stored.shape[1]):
-        raise InputError(f"The mask {path} is {stored.shape[1]}x{stored.shape[0]}, and its image is {width}x{height}.")
-    return Mask.of(read_file, stored)
 
 
 def _torch_mask(dataset: Any, index: int) -> Mask:
@@ -190,6 +130,11 @@ def _torch_mask(dataset: Any, index: int) -> Mask:
     if not np.array_equal(stored, read_item()):
         raise InputError("The dataset augments its masks at random. Give it without that: otx-opt does its own.")
     return Mask.of(read_item, stored)
+
+
+def _counted_from_one(dataset: DatasetEntity) -> DatasetEntity:
+    dataset.notes.append("The masks count their classes from 1, so the value 1 is taken for the first.")
+    return _mapped(dataset, lambda index: index - 1)
 
 
 def _ignoring(dataset: DatasetEntity, classes: Sequence[int]) -> DatasetEntity:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from otx_opt import DataFolder, InputError, LabelEntity, Table, read_text
+from otx_opt_tasks.common.labelme import IGNORED_LABEL
 from otx_opt_tasks.common.labels import NAME_FILES, read_labels
 from otx_opt_tasks.segmentation.masks import VOID, Colors
 
@@ -22,7 +23,8 @@ _LINES = (rf"(?P<name>[^:]+?)\s*:\s*{_COLOR}\s*(:.*)?", rf"{_COLOR}[\s,;]+(?P<na
 class Legend:
     labels: list[LabelEntity] = field(default_factory=list)
     """By stored value."""
-    path: Path | None = None
+    is_drawn: bool = False
+    """The masks were made from shapes, so 255 is never a class."""
 
     @property
     def colors(self) -> Colors:
@@ -38,7 +40,7 @@ def find_legend(folder: DataFolder) -> Legend:
     elif path := folder.named("labelmap.csv", "class_dict.csv", "labels_class_dict.csv", "_classes.csv"):
         labels = _from_table(Table(path))
     elif path := folder.named(*NAME_FILES):
-        labels = read_labels(path, ()).labels
+        labels = [label for label in read_labels(path, ()).labels if label.name != IGNORED_LABEL]
     elif any("segmentationclass" in folder.parts(mask) for mask in folder.masks):
         labels = [LabelEntity(name, color=_voc_color(index)) for index, name in enumerate(_VOC_CLASSES.split())]
     else:
@@ -46,7 +48,7 @@ def find_legend(folder: DataFolder) -> Legend:
     colors = [label.color for label in labels if label.color]
     if len(set(colors)) < len(colors) or any(max(color) > 255 for color in colors):
         raise InputError(f"{path} must give each class a colour of its own, with values from 0 to 255.")
-    return Legend(labels, path)
+    return Legend(labels)
 
 
 def _from_datumaro(path: Path) -> list[LabelEntity]:

@@ -1,8 +1,9 @@
 """Masks, by reference: each is read when it is needed, and then let go."""
 
 import hashlib
+import math
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from otx_opt import InputError, Region, open_image
 IGNORED = -1
 VOID = 255
 """The stored value that nearly every dataset uses for pixels without a class."""
+_MASKS_TO_LOOK_AT = 32
 Colors = Mapping[tuple[int, ...], int]
 
 
@@ -39,6 +41,13 @@ class Mask:
         packed, shape = zlib.compress(classes.astype(np.int16).tobytes(), 1), classes.shape
         return cls.of(lambda: np.frombuffer(zlib.decompress(packed), np.int16).reshape(shape), classes)
 
+    def black_and_white(self) -> "Mask":
+        def read() -> np.ndarray:
+            return (self.read() > VOID // 2).astype(np.int16)
+
+        values = tuple(sorted({int(value > VOID // 2) for value in self.values}))
+        return Mask(read, values, values, self.digest)
+
     def load(self, size: tuple[int, int] | None = None) -> np.ndarray:
         """The class of each pixel of the region, at this height and width or else at its own."""
         stored = self.read()
@@ -47,6 +56,20 @@ class Mask:
         if not size:
             return table[stored]
         return np.where(shown_part(size, self.region), table[resampled(stored, size, self.region)], np.int16(IGNORED))
+
+
+def have_soft_edges(masks: Sequence[Mask]) -> bool:
+    """Whether they are black and white, and their grey levels only seams. A class would fill areas."""
+    values = {value for mask in masks for value in mask.values}
+    if min(values) > 0 or not 0.9 * VOID <= max(values) <= VOID or not any(VOID / 4 <= each < VOID for each in values):
+        return False
+    grey = flat = 0
+    for stored in (mask.read() for mask in masks[:: math.ceil(len(masks) / _MASKS_TO_LOOK_AT)]):
+        corner = stored[:-1, :-1]
+        is_grey = (corner > 0) & (corner < VOID)
+        grey += is_grey.sum()
+        flat += (is_grey & (corner == stored[1:, :-1]) & (corner == stored[:-1, 1:]) & (corner == stored[1:, 1:])).sum()
+    return flat < grey / 4
 
 
 def shown_part(size: tuple[int, int], region: Region) -> np.ndarray:

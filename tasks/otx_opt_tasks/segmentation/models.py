@@ -11,8 +11,9 @@ import torch
 from torch import Tensor, nn
 from torchvision import models
 
-from otx_opt import ExportedNetwork, InputError, LabelSchemaEntity, Network, Preprocessing, unknown_name
+from otx_opt import ExportedNetwork, InputError, LabelSchemaEntity, Network, Preprocessing, some_of, unknown_name
 from otx_opt_tasks.common import sources
+from otx_opt_tasks.common.activations import last_activation
 from otx_opt_tasks.common.exported import ModelFile, Reading, before_activation, load_exported, only_output
 from otx_opt_tasks.common.families import (
     ANY_SIZE,
@@ -21,6 +22,7 @@ from otx_opt_tasks.common.families import (
     Loader,
     OwnCode,
     State,
+    TorchvisionFamily,
     load_fitting,
     needs_training,
     tensor_ending,
@@ -32,7 +34,6 @@ _NOT_IMAGENETS = {
     ("inception", "xception"): {"mean": (0.5,) * 3, "std": (0.5,) * 3},
     ("dpn",): {"mean": (124 / 255, 117 / 255, 104 / 255), "std": (1 / (0.0167 * 255),) * 3},
 }
-_ONLY_MOVING = re.compile("Upsample|View|Reshape|Squeeze|Unsqueeze|Permute|Clone|Slice|ToCopy")
 
 
 class Segmenter(nn.Module):
@@ -50,7 +51,13 @@ class Segmenter(nn.Module):
 
 def _scores_in(outputs: Any) -> Tensor:
     if isinstance(outputs, Mapping):
-        outputs = outputs["out" if "out" in outputs else "logits"]
+        maps = [key for key, each in outputs.items() if isinstance(each, Tensor) and each.ndim == 4]
+        if len(keys := [key for key in ("out", "logits") if key in outputs][:1] or maps) != 1:
+            raise InputError(
+                f"The model returns {some_of(outputs)}, and it is unclear which of that is the map of classes. "
+                "Return that alone, or under the key `out`."
+            )
+        outputs = outputs[keys[0]]
     return outputs[0] if isinstance(outputs, tuple | list) else outputs
 
 
@@ -69,22 +76,17 @@ def undo_own_activation(network: Network) -> None:
     if not isinstance(network.module, Segmenter) or network.architecture["source"] != "python" or network.edits.resize:
         return
     with torch.enable_grad():
-        step = _scores_in(network.module.model(network.example_input().requires_grad_())).grad_fn
-    while step and _ONLY_MOVING.match(step.name()):
-        step = step.next_functions[0][0]
-    if step and (found := re.match("Sigmoid|Softmax", step.name())):
-        network.architecture["activation"] = network.module.activation = found[0]
-        network.key_notes.append(f"The model ends in a {found[0].lower()}. The result gives logits.")
+        found = last_activation(_scores_in(network.module.model(network.example_input().requires_grad_())))
+    if found:
+        network.architecture["activation"] = network.module.activation = found
+        network.key_notes.append(f"The model ends in a {found.lower()}. The result gives logits.")
 
 
-class Torchvision(Family):
+class Torchvision(TorchvisionFamily):
+    kind = "segmenter"
+
     def names(self) -> list[str]:
         return models.list_models(models.segmentation)
-
-    def published(self, name: str, new_head: int | None) -> Network:
-        with sources.fetching(f"torchvision:{self._checked(name)}"):
-            state = models.get_model(name, weights="DEFAULT", progress=False).state_dict()
-        return self.fitting(name, state, f"torchvision:{name}")
 
     def fitting(self, name: str, state: State, source: object) -> Network:
         head = "classifier.low_classifier.weight" if self._checked(name).startswith("lraspp") else "classifier.4.weight"
@@ -99,11 +101,6 @@ class Torchvision(Family):
     def build(self, architecture: Architecture) -> nn.Module:
         name = self._checked(architecture["name"])
         return models.get_model(name, weights=None, weights_backbone=None, num_classes=architecture["classes"])
-
-    def _checked(self, name: str) -> str:
-        if name not in self.names():
-            raise InputError(unknown_name("torchvision segmenter", name, self.names()))
-        return name
 
 
 class Smp(Family):

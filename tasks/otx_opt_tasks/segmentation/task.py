@@ -12,6 +12,7 @@ from PIL import Image
 from pydantic import Field
 
 from otx_opt import (
+    DataFolder,
     DatasetEntity,
     InputError,
     LabelSchemaEntity,
@@ -24,6 +25,7 @@ from otx_opt import (
     read_unlabelled,
     some_of,
 )
+from otx_opt_tasks.common import labelme
 from otx_opt_tasks.common.task import BuiltInTask
 from otx_opt_tasks.segmentation import datasets, metrics
 from otx_opt_tasks.segmentation.masks import Mask, resampled
@@ -45,11 +47,12 @@ class SegmentationTask(BuiltInTask):
 
     name = "segmentation"
     domain = "SEGMENTATION"
+    own_models = r"^smp:|^torchvision:(fcn|deeplabv3|lraspp)_|models\.segmentation|segmentation_models|ForSemanticSeg"
     options = SegmentationOptions
     needs_whole_image = True
     smallest_crop = 0.6  # a segmenter knows its classes at the sizes that they have
     features = ("training", "sparsification", "checkpoints", "logging")
-    dataset_layouts = ("index masks", "palette masks", "colour masks")
+    dataset_layouts = ("index masks", "palette masks", "colour masks", "LabelMe")
     export_formats = ("openvino", "onnx", "torchscript", "torch_export")
 
     @classmethod
@@ -57,6 +60,10 @@ class SegmentationTask(BuiltInTask):
         if holds_only_images(source):
             return read_unlabelled(Path(source), labels)
         return datasets.read(source, labels)
+
+    @classmethod
+    def recognizes_data(cls, folder: DataFolder) -> bool:
+        return bool(folder.masks and folder.images) or labelme.has_polygons(folder)
 
     @classmethod
     def configure(cls, dataset: DatasetEntity, options: SegmentationOptions) -> DatasetEntity:

@@ -1,6 +1,8 @@
 """Where PyTorch classifiers come from, each with the preprocessing that its own config gives."""
 
 import copy
+import difflib
+import math
 from statistics import fmean
 from typing import Any
 
@@ -16,12 +18,22 @@ from otx_opt import (
     unknown_name,
     without_prefix,
 )
-from otx_opt_tasks.classification.models.heads import head_sizes_in, last_head, resize_heads
+from otx_opt_tasks.classification.models.heads import head_sizes_in, last_head, resize_heads, with_head_in_place
 from otx_opt_tasks.classification.models.open_mmlab import build_from_config
 from otx_opt_tasks.common import sources
-from otx_opt_tasks.common.families import Architecture, Family, OwnCode, State, needs_training
+from otx_opt_tasks.common.families import Architecture, Family, OwnCode, State, needs_training, tensor_ending
 from otx_opt_tasks.common.hugging_face import Pretrained, import_transformers, stored_config
 from otx_opt_tasks.common.sources import fetching
+
+_USUAL_IN_TIMM = """
+    resnet18 resnet34 resnet50 efficientnet_b0 mobilenetv2_100 mobilenetv3_large_100 mobilenetv4_conv_small
+    convnext_tiny densenet121 regnety_008 vit_small_patch16_224 vit_base_patch16_224 swin_tiny_patch4_window7_224
+"""
+_USUAL_IN_TORCHVISION = """
+    resnet18 resnet34 resnet50 efficientnet_b0 mobilenet_v2 mobilenet_v3_large convnext_tiny densenet121 vgg16
+    alexnet squeezenet1_1 shufflenet_v2_x1_0 mnasnet1_0 googlenet inception_v3 vit_b_16 swin_t
+"""
+_MOST_RELATIVES = 80
 
 
 class Classifiers(Family):
@@ -34,6 +46,9 @@ class Classifiers(Family):
     def untrained(self, architecture: Architecture) -> nn.Module:
         return self.network(architecture["name"], pretrained=False).module
 
+    def variant_for(self, name: str, state: State, source: object) -> Network:
+        return self.network(name, pretrained=False)
+
     def translate(self, state: State, module: nn.Module) -> State:
         """A checkpoint's tensors under the names that `module` has for them."""
         return state
@@ -42,8 +57,8 @@ class Classifiers(Family):
         return _with_heads(self.network(name, pretrained=True, training=new_head is not None), {})
 
     def fitting(self, name: str, state: State, source: object) -> Network:
-        module = (network := self.network(name, pretrained=False)).module
-        state = without_prefix(self.translate(state, module), module, source)
+        module = (network := self.variant_for(name, state, source)).module
+        state = with_head_in_place(without_prefix(self.translate(state, module), module, source), module)
         load_weights(_with_heads(network, head_sizes_in(state, module)).module, state, source)
         return network
 
@@ -66,6 +81,15 @@ class Timm(Classifiers):
     def names(self) -> list[str]:
         return sources.timm_names()
 
+    def usual_names(self) -> list[str]:
+        return _USUAL_IN_TIMM.split()
+
+    def relatives(self, name: str) -> list[str]:
+        import timm
+
+        home = timm.models.model_entrypoint(name).__module__.rpartition(".")[2]
+        return difflib.get_close_matches(name, timm.list_models(module=home), _MOST_RELATIVES, cutoff=0)
+
     def network(self, name: str, *, pretrained: bool, training: bool = False) -> Network:
         import timm
 
@@ -74,6 +98,8 @@ class Timm(Classifiers):
             module = timm.create_model(name, pretrained=pretrained)
         labels = _imagenet_labels(module) if pretrained and module.num_classes else None
         if not module.num_classes:  # a bare backbone, such as DINOv2
+            if not hasattr(module, "reset_classifier"):
+                raise InputError(f"timm:{name} is an encoder that takes no classes. The task `generic` takes it.")
             if pretrained and not training:
                 raise needs_training(f"timm:{name}")
             module.reset_classifier(1)
@@ -88,31 +114,49 @@ class Torchvision(Classifiers):
 
         return models.list_models(models)
 
-    def network(self, name: str, *, pretrained: bool, training: bool = False) -> Network:
+    def usual_names(self) -> list[str]:
+        return _USUAL_IN_TORCHVISION.split()
+
+    def relatives(self, name: str) -> list[str]:
+        return [each for each in self.names() if each[:3] == name[:3]]
+
+    def variant_for(self, name: str, state: State, source: object) -> Network:
+        """A vision transformer's weights are for one input size."""
+        if not name.startswith("vit_") or name not in self.names():
+            return self.network(name, pretrained=False)
+        patches = math.isqrt(tensor_ending(state, "pos_embedding", source).shape[1] - 1)
+        return self.network(name, pretrained=False, side=patches * int(name.rpartition("_")[2]))
+
+    def untrained(self, architecture: Architecture) -> nn.Module:
+        return self.network(architecture["name"], pretrained=False, side=architecture.get("side", 224)).module
+
+    def network(self, name: str, *, pretrained: bool, training: bool = False, side: int | None = None) -> Network:
         from torchvision import models
 
         if name not in (valid := self.names()):
             raise InputError(unknown_name("torchvision classifier", name, valid))
-        weights = models.get_model_weights(name).DEFAULT
-        # Their published weights, and so anything fine-tuned from them, rescale the input inside the model.
-        special = name in self._WITH_AUXILIARY_HEADS
-        module = models.get_model(
-            name, **({"aux_logits": False, "transform_input": True, "init_weights": False} if special else {})
-        )
+        choices, architecture, options = models.get_model_weights(name), dict[str, Any](name=name), dict[str, Any]()
+        weights = choices.DEFAULT
+        if name.startswith("vit_"):
+            side = options["image_size"] = architecture["side"] = side or weights.transforms().crop_size[0]
+            weights = next((each for each in (weights, *choices) if each.transforms().crop_size[0] == side), weights)
+        elif name in self._WITH_AUXILIARY_HEADS:
+            # Their published weights, and so anything fine-tuned from them, rescale the input inside the model.
+            options = {"aux_logits": False, "transform_input": True, "init_weights": False}
+        module, steps = models.get_model(name, **options), weights.transforms()
         if pretrained:
             with fetching(f"torchvision:{name}"):
                 published = models.get_model(name, weights=weights, progress=False)
-            module.load_state_dict(self.translate(published.state_dict(), module))
-        steps = weights.transforms()
+            load_weights(module, self.translate(published.state_dict(), module), f"torchvision:{name}")
         preprocessing = Preprocessing(
-            input_size=(steps.crop_size[0], steps.crop_size[0]),
+            input_size=(architecture.get("side", steps.crop_size[0]),) * 2,
             mean=steps.mean,
             std=steps.std,
             crop_pct=steps.crop_size[0] / steps.resize_size[0],
             interpolation=steps.interpolation.value,
         )
         labels = LabelSchemaEntity.from_labels(weights.meta["categories"]) if pretrained else None
-        return Network(module, preprocessing, {"name": name}, labels)
+        return Network(module, preprocessing, architecture, labels)
 
     def translate(self, state: State, module: nn.Module) -> State:
         return {key: tensor for key, tensor in state.items() if not {"aux1", "aux2", "AuxLogits"} & {*key.split(".")}}

@@ -1,7 +1,8 @@
 """mmpretrain's classifiers, built from a config by its own registry."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,8 @@ def build_from_config(file: str) -> Network:
     if not Path(file).is_file():
         raise InputError(f"The config {file} does not exist. Valid: mm:PATH, to an mmpretrain config file.")
     try:
-        config = Config.fromfile(file)
+        with _finding_packages():
+            config = Config.fromfile(file)
         model = config.model
     except Exception as error:
         raise InputError(f"Cannot read a model from the config {file}: {first_line(error)}") from error
@@ -42,6 +44,22 @@ def build_from_config(file: str) -> Network:
     names = dataset.get("classes") or (dataset.get("metainfo") or {}).get("classes")
     labels = LabelSchemaEntity.from_labels(names) if isinstance(names, list | tuple) else None
     return Network(module, _preprocessing(pipeline, preprocessor, file), {"name": f"mm:{file}"}, labels)
+
+
+@contextmanager
+def _finding_packages() -> Iterator[None]:
+    """mmengine looks for a base such as `mmpretrain::resnet/...` with pkg_resources, which setuptools has dropped."""
+    from mmengine.config import config
+
+    def folder_of(package: str) -> str | None:
+        return str(Path(spec.origin).parent) if (spec := find_spec(package)) and spec.origin else None
+
+    before = config.is_installed, config.get_installed_path
+    config.is_installed = config.get_installed_path = folder_of
+    try:
+        yield
+    finally:
+        config.is_installed, config.get_installed_path = before
 
 
 def _registry() -> Any:

@@ -11,13 +11,13 @@ from otx_opt import DataFolder, DatasetEntity, InputError, LabelEntity, LabelSch
 from otx_opt_tasks.common import labels
 from otx_opt_tasks.common.torch_data import read_pairs
 from otx_opt_tasks.detection.boxes import Box, Objects
-from otx_opt_tasks.detection.datasets import coco, table, voc, yolo
+from otx_opt_tasks.detection.datasets import coco, labelme, table, voc, yolo
 from otx_opt_tasks.detection.datasets.shapes import ShapeReader
 
-_LAYOUTS = {"COCO": coco, "Pascal VOC": voc, "YOLO": yolo, "CSV": table}
+_LAYOUTS = {"COCO": coco, "Pascal VOC": voc, "YOLO": yolo, "LabelMe": labelme, "CSV": table}
 _VALID = (
     "Valid: COCO (JSON files with boxes), Pascal VOC (an XML file for each image), YOLO (data.yaml, and a text "
-    "file for each image), or a CSV file with the columns image, label, xmin, ymin, xmax and ymax."
+    "file for each image), LabelMe, or a CSV file with the columns image, label, xmin, ymin, xmax and ymax."
 )
 _UNLABELLED = "To do without labels, give the folder as --unlabelled."
 
@@ -37,6 +37,10 @@ def read(source: Any, labels_file: Path | None, shapes: ShapeReader | None = Non
     order = labels.read_labels(labels_file, dataset.label_schema.names)
     moved = labels.positions(dataset.label_schema.names, used, order, labels_file)
     return replace(_moved(dataset, moved, order), labels_file=labels_file)
+
+
+def layouts_in(folder: DataFolder) -> dict[str, list[Path]]:
+    return {name: files for name, layout in _LAYOUTS.items() if (files := layout.files_in(folder))}
 
 
 def in_model_order(dataset: DatasetEntity, known: LabelSchemaEntity | None, classes: int) -> DatasetEntity:
@@ -92,7 +96,7 @@ def _read_folder(folder: DataFolder, shapes: ShapeReader | None) -> DatasetEntit
     # Passing over such a file would lose a split, or the names of the classes.
     if empty := [path for path in folder.with_suffix(".json", ".yaml", ".yml") if not path.stat().st_size]:
         raise InputError(f"{empty[0]} is empty. Export it again, or delete it.")
-    found = {name: files for name, layout in _LAYOUTS.items() if (files := layout.files_in(folder))}
+    found = layouts_in(folder)
     found |= {"COCO": coco.files_in(folder, shapes)} if shapes and "COCO" in found else {}
     found = {name: files for name, files in found.items() if folder.chosen in files} or found
     if not found:
@@ -101,7 +105,7 @@ def _read_folder(folder: DataFolder, shapes: ShapeReader | None) -> DatasetEntit
         kinds = " and ".join(f"{name} ({folder.listing(files[:1])})" for name, files in found.items())
         raise InputError(f"{folder.root} holds boxes in several layouts: {kinds}. Name one of these files as --data.")
     ((name, files),) = found.items()
-    return _LAYOUTS[name].read(folder, files, *[shapes] * (name in ("COCO", "YOLO")))
+    return _LAYOUTS[name].read(folder, files, shapes)
 
 
 def _from_torch(source: Any, shapes: ShapeReader | None) -> DatasetEntity:
@@ -126,7 +130,7 @@ def _from_torch(source: Any, shapes: ShapeReader | None) -> DatasetEntity:
             if left < right and top < bottom
         )
 
-    items, names = read_pairs(source, objects_at, "(image, {'boxes': ..., 'labels': ...})")
+    items, names = read_pairs(source, objects_at, "(image, {'boxes': ..., 'labels': ...})", ("boxes", "target"))
     dataset = DatasetEntity(items, LabelSchemaEntity.from_labels(names or ()))
     if (used := _used(dataset)) and (min(used) < 0 or max(used) >= len(names or range(labels.MOST_CLASSES))):
         raise InputError(f"The dataset's labels run from {min(used)} to {max(used)}, which its classes do not cover.")

@@ -3,9 +3,10 @@
 import re
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+import numpy as np
+from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError, model_validator
 
 from otx_opt import DataFolder, DatasetEntity, InputError, first_line, image_size, label_key, read_text, some_of
 from otx_opt_tasks.detection.boxes import Shape
@@ -13,6 +14,8 @@ from otx_opt_tasks.detection.datasets.collector import Annotation, Collector
 from otx_opt_tasks.detection.datasets.shapes import ShapeReader
 
 _OTHER_KINDS = re.compile(r"captions|image_info|labels_|panoptic|person_keypoints|stuff")
+# pandas writes the id 7 as 7.0.
+_Id = Annotated[str, AfterValidator(lambda text: text.removesuffix(".0"))]
 
 
 class _Record(BaseModel):
@@ -20,10 +23,10 @@ class _Record(BaseModel):
 
 
 class _Image(_Record):
-    id: str
+    id: _Id
     file_name: str
-    width: float = 0
-    height: float = 0
+    width: float | None = None
+    height: float | None = None
 
 
 class _Category(_Record):
@@ -34,10 +37,19 @@ class _Category(_Record):
 
 
 class _Annotation(_Record):
-    image_id: str
+    image_id: _Id
     category_id: int
     bbox: tuple[float, float, float, float]
     iscrowd: bool | None = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _box_around_polygons(cls, record: Any) -> Any:
+        """Some tools give a polygon no box."""
+        if isinstance(record, dict) and not record.get("bbox") and isinstance(record.get("segmentation"), list):
+            corners = np.hstack(record["segmentation"]).astype(float).reshape(-1, 2)
+            return record | {"bbox": (*corners.min(0), *np.ptp(corners, axis=0))}
+        return record
 
 
 class _WholeAnnotation(_Annotation):
@@ -55,11 +67,11 @@ class _WholeFile(_File):
 
 
 def files_in(folder: DataFolder, shapes: ShapeReader | None = None) -> list[Path]:
-    files = [path for path in folder.with_suffix(".json") if _holds(path, b'"images"', b'"categories"')]
-    if shapes and shapes.takes_poses and (poses := [path for path in files if _holds(path, b'"keypoints"')]):
+    files = [path for path in folder.with_suffix(".json") if _holds(path, '"images"', '"categories"')]
+    if shapes and shapes.takes_poses and (poses := [path for path in files if _holds(path, '"keypoints"')]):
         return poses
     plain = [path for path in files if path == folder.chosen or not _OTHER_KINDS.match(path.name)]
-    return plain or [path for path in files if _holds(path, b'"bbox"') and not _holds(path, b'"segments_info"')]
+    return plain or [path for path in files if _holds(path, '"bbox"') and not _holds(path, '"segments_info"')]
 
 
 def read(folder: DataFolder, files: list[Path], shapes: ShapeReader | None = None) -> DatasetEntity:
@@ -99,7 +111,7 @@ def read(folder: DataFolder, files: list[Path], shapes: ShapeReader | None = Non
                 shape = _shape(shapes, each, own[each.category_id], image, file, path) if shapes else None
                 corners = left, top, left + width, top + height
                 found.append((corners, places[each.category_id], bool(each.iscrowd), shape))
-            collector.add_pixels(file, subset or folder.subset_of(file), found, (image.width, image.height))
+            collector.add_pixels(file, subset or folder.subset_of(file), found, (image.width or 0, image.height or 0))
     numbers = [categories[key].id for key in ordered]
     return collector.dataset(
         [categories[key].name for key in ordered], numbers if len(set(numbers)) == len(numbers) else None
@@ -118,8 +130,8 @@ def _shape(
         ) from error
 
 
-def _holds(path: Path, *keys: bytes) -> bool:
-    return all(map(path.read_bytes().__contains__, keys))
+def _holds(path: Path, *keys: str) -> bool:
+    return all(map(read_text(path, "replace").__contains__, keys))
 
 
 def _parse(path: Path, kind: type[_File]) -> _File:

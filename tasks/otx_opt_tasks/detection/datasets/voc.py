@@ -6,16 +6,18 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from otx_opt import DataFolder, DatasetEntity, InputError, Subset, first_line, read_text
+from otx_opt_tasks.common.labelme import IGNORED_LABEL
 from otx_opt_tasks.common.labels import NAME_FILES, read_labels
 from otx_opt_tasks.detection.datasets.collector import Annotation, Collector
+from otx_opt_tasks.detection.datasets.shapes import ShapeReader
 
 
 def files_in(folder: DataFolder) -> list[Path]:
     files = folder.with_suffix(".xml")
-    return files if any(b"<bndbox" in path.read_bytes() for path in files) else []
+    return files if any("bndbox" in read_text(path, "replace").lower() for path in files) else []
 
 
-def read(folder: DataFolder, files: list[Path]) -> DatasetEntity:
+def read(folder: DataFolder, files: list[Path], shapes: ShapeReader | None = None) -> DatasetEntity:
     annotated: dict[Path, tuple[Path, ElementTree.Element]] = {}
     missing = []
     for path in files:
@@ -43,15 +45,19 @@ def read(folder: DataFolder, files: list[Path]) -> DatasetEntity:
         for image in images:
             path, root = annotated[image]
             size = [_number(root, f"size/{side}", path, "0") for side in ("width", "height")]
-            collector.add_pixels(image, subset, [_object(each, path) for each in root.findall("object")], size)
+            collector.add_pixels(image, subset, [_object(each, path) for each in root.iter("object")], size)
     return collector.dataset(_names(folder))
 
 
 def _parse(path: Path) -> ElementTree.Element:
+    """Its tags in lower case, and without any namespace."""
     try:
-        return ElementTree.fromstring(path.read_bytes().lstrip())
+        root = ElementTree.fromstring(path.read_bytes().lstrip())
     except (ElementTree.ParseError, LookupError, ValueError) as error:
         raise InputError(f"{path} is not valid XML: {first_line(error)}.") from error
+    for element in root.iter():
+        element.tag = element.tag.rpartition("}")[2].lower()
+    return root
 
 
 def _object(element: ElementTree.Element, path: Path) -> Annotation:
@@ -64,7 +70,7 @@ def _object(element: ElementTree.Element, path: Path) -> Annotation:
 def _number(element: ElementTree.Element, place: str, path: Path, default: str = "") -> float:
     text = element.findtext(place, "").strip() or default
     try:
-        if math.isfinite(value := float(text)):
+        if math.isfinite(value := float(text.replace(",", "."))):
             return value
     except ValueError:
         pass
@@ -76,4 +82,4 @@ def _names(folder: DataFolder) -> list[str] | None:
         lines = (line.partition(":")[0].strip() for line in read_text(labelmap).splitlines())
         return [name for name in lines if name and name[0] != "#" and name not in ("background", "ignored")]
     listing = folder.named(*NAME_FILES)
-    return read_labels(listing, ()).names if listing else None
+    return [name for name in read_labels(listing, ()).names if name != IGNORED_LABEL] if listing else None

@@ -25,7 +25,7 @@ from otx_opt_tasks.common.labels import MOST_CLASSES, NAME_FILES, read_labels
 from otx_opt_tasks.detection.datasets.collector import Annotation, Collector
 from otx_opt_tasks.detection.datasets.shapes import ShapeReader
 
-_BOX_LINE = re.compile(rb"^\W*\d+(\.0*)?(\s+[-\d.,eE]+){4}", re.MULTILINE)
+_BOX_LINE = re.compile(r"^\W*\d+(\.0*)?(\s+[-\d.,eE]+){4}", re.MULTILINE)
 _SLACK = 1.05
 
 
@@ -36,11 +36,11 @@ def files_in(folder: DataFolder) -> list[Path]:
         path
         for path in folder.with_suffix(".txt")
         if path.name.lower() not in NAME_FILES
-        and (name_key(path.stem) in stems or _BOX_LINE.match(path.read_bytes()[:200]))
+        and (name_key(path.stem) in stems or _BOX_LINE.match(read_text(path, "replace")[:200]))
     ]
-    if not any(_BOX_LINE.search(path.read_bytes()) for path in texts):
+    if not any(_BOX_LINE.search(read_text(path, "replace")) for path in texts):
         return []
-    return [path for path in folder.with_suffix(".yaml", ".yml") if b"names" in path.read_bytes()] + texts
+    return [path for path in folder.with_suffix(".yaml", ".yml") if "names" in read_text(path, "replace")] + texts
 
 
 def read(folder: DataFolder, files: list[Path], shapes: ShapeReader | None = None) -> DatasetEntity:

@@ -11,13 +11,14 @@ from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.fcos import FCOSHead
 from torchvision.ops import FeaturePyramidNetwork
 
-from otx_opt import InputError, LabelSchemaEntity, Network, Preprocessing, unknown_name
+from otx_opt import InputError, LabelSchemaEntity, Network, Preprocessing
 from otx_opt_tasks.common import sources
 from otx_opt_tasks.common.families import (
     ANY_SIZE,
     Architecture,
     Family,
     State,
+    TorchvisionFamily,
     load_fitting,
     needs_training,
     tensor_ending,
@@ -39,7 +40,8 @@ def torchvision_network(module: Any, architecture: Architecture) -> Network:
     return network
 
 
-class Torchvision(Family):
+class Torchvision(TorchvisionFamily):
+    kind = "one-stage detector"
     # For each model, a layer that gives the classes, and for how many anchors at a time.
     _HEADS = {  # noqa: RUF012
         "fcos_resnet50_fpn": (_CLASS_LAYER, 1),
@@ -51,11 +53,6 @@ class Torchvision(Family):
 
     def names(self) -> list[str]:
         return list(self._HEADS)
-
-    def published(self, name: str, new_head: int | None) -> Network:
-        with sources.fetching(f"torchvision:{self._checked(name)}"):
-            state = models.get_model(name, weights="DEFAULT", progress=False).state_dict()
-        return self.fitting(name, state, f"torchvision:{name}")
 
     def fitting(self, name: str, state: State, source: object) -> Network:
         layer, anchors = self._HEADS[self._checked(name)]
@@ -88,11 +85,6 @@ class Torchvision(Family):
 
     def outputs_for(self, name: str, classes: int) -> int:
         return classes + name.startswith("ssd")
-
-    def _checked(self, name: str) -> str:
-        if name not in self._HEADS:
-            raise InputError(unknown_name("torchvision one-stage detector", name, self._HEADS))
-        return name
 
 
 class Timm(Family):

@@ -22,7 +22,7 @@ _ANCHORS_OF_V5 = 3
 _USUAL_CONFIDENCE, _USUAL_OVERLAP = 0.25, 0.7
 _VALID = {
     "detection": "Valid: a YOLO's (1, 4+classes, cells); `boxes` (1,N,5) with `labels` (1,N); `bboxes`, `scores` and "
-    "`labels`; or one output (1,1,N,7).",
+    "`labels`; rows (1,N,6) of corners in pixels, score and class; or one output (1,1,N,7).",
     "instance_segmentation": "Valid: a YOLO-seg's (1, 4+classes+K, cells) with its prototypes (1, K, H, W).",
     "keypoints": "Valid: a YOLO-pose's (1, 4+classes+3*keypoints, cells).",
 }
@@ -115,16 +115,17 @@ def _cells(size: tuple[int, int], strides: Sequence[int]) -> int:
 
 
 def _final_rows(file: ModelFile) -> tuple[str, list[ov.Output]] | None:
-    """The layouts that Model API's `ssd` takes, and RT-DETR's."""
+    """The layouts that Model API's `ssd` takes, RT-DETR's, and six columns from anything but a YOLO."""
     outputs = file.graph.outputs
 
     def named(word: str) -> ov.Output | None:
         return next((each for each in outputs if any(word in name for name in each.names)), None)
 
     last_sides = [list(each.partial_shape)[-1:] if each.partial_shape.rank.is_static else [] for each in outputs]
-    if ultralytics.is_rt_detr(file.metadata) and last_sides == [[6]]:
+    is_rt_detr = ultralytics.is_rt_detr(file.metadata)
+    if last_sides == [[6]] and (is_rt_detr or not (file.metadata or _joins(file) or _is_anchored(file))):
         classes = _example_outputs(file, [outputs[0].node.input_value(0)])[0][..., 5]
-        return ("centres", outputs) if (classes == classes.round()).all() else None
+        return ("centres" if is_rt_detr else "corners", outputs) if (classes == classes.round()).all() else None
     if file.metadata:
         return None
     if last_sides == [[7]] and len(outputs[0].partial_shape) != 3:
@@ -137,7 +138,7 @@ def _final_rows(file: ModelFile) -> tuple[str, list[ov.Output]] | None:
 
 
 def _is_anchored(file: ModelFile) -> bool:
-    """YOLOv5 has 7 values for 2 classes."""
+    """YOLOv5 has 6 or 7 values for one or two classes."""
     return any(file.graph.output(0).partial_shape[1] == _ANCHORS_OF_V5 * _cells(file.size, each) for each in _STRIDES)
 
 
@@ -147,29 +148,33 @@ def _ends_in_a_choice(file: ModelFile) -> bool:
     return bool(kinds & {"NonMaxSuppression", "TopK"}) and not ultralytics.is_rt_detr(file.metadata)
 
 
+def _joins(file: ModelFile) -> list[ov.Node]:
+    """Where a YOLO puts the boxes and the scores of all its cells together."""
+    cells = [_cells(file.size, each) for each in _STRIDES]
+    return [
+        node
+        for node in file.graph.get_ordered_ops()
+        if node.get_type_name() == "Concat" and node.output(0).partial_shape.is_static
+        if len(node.shape) == 3 and node.get_axis() % 3 == 1 and node.shape[2] in cells and node.shape[1] > 4
+    ]
+
+
 def _before_choice(file: ModelFile, rows: ov.Output, task: str) -> tuple[ov.Output, Selection]:
     """The values of all places, and the settings with which the file chooses among them."""
-    nodes, cells = file.graph.get_ordered_ops(), [_cells(file.size, each) for each in _STRIDES]
-    joins = [
-        place
-        for place, node in enumerate(nodes)
-        if node.get_type_name() == "Concat" and node.output(0).partial_shape.is_static
-        if len(node.shape) == 3 and node.shape[2] in cells and node.shape[1] > 4
-    ]
-    if not joins:
+    if not (joins := _joins(file)):
         raise file.misfit(_VALID[task])
+    nodes = file.graph.get_ordered_ops()
+    later = nodes[[node.name for node in nodes].index(joins[-1].name) :]
 
     def setting(kind: str, port: int, otherwise: float) -> float:
-        inputs = (node.input_value(port) for node in nodes[joins[-1] :] if node.get_type_name() == kind)
+        inputs = (node.input_value(port) for node in later if node.get_type_name() == kind)
         scalars = [each for each in inputs if each.element_type.is_real() and each.partial_shape.is_static]
         return round(float(_example_outputs(file, scalars[:1])[0].ravel()[0]), 4) if scalars else otherwise
 
     has_nms = (file.metadata.get("args") or {}).get("nms") and not file.metadata.get("end2end")
     overlap, count = setting("NonMaxSuppression", 3, _USUAL_OVERLAP if has_nms else 1), rows.partial_shape[1]
     most = count.get_length() if count.is_static else Head(classes=1).selection.most
-    return nodes[joins[-1]].output(0), Selection(
-        setting("Greater", 1, _USUAL_CONFIDENCE) if overlap < 1 else 0, overlap, most
-    )
+    return joins[-1].output(0), Selection(setting("Greater", 1, _USUAL_CONFIDENCE) if overlap < 1 else 0, overlap, most)
 
 
 def _example_outputs(file: ModelFile, values: list[ov.Output]) -> tuple[np.ndarray, ...]:

@@ -23,6 +23,8 @@ def rows_of(layout: str, outputs: Sequence[Tensor], size: tuple[int, int]) -> Te
         rows = torch.cat(
             [first[..., :2] - first[..., 2:4] / 2, first[..., :2] + first[..., 2:4] / 2, first[..., 4:]], 2
         )
+    elif layout == "corners":
+        rows = first.reshape(1, -1, 6) / first.new_tensor([*size[::-1] * 2, 1, 1])
     elif layout == "bboxes":
         rows = torch.cat([first.reshape(1, -1, 4), *columns], 2)
     else:
@@ -57,6 +59,8 @@ class FinalRows(Detector):
             return (nn.functional.pad(raw[..., [LABEL, SCORE, 0, 1, 2, 3]], (1, 0)),)
         if self._layout == "centres":
             return (torch.cat([(near + far) / 2, far - near, raw[..., 4:]], 2),)
+        if self._layout == "corners":
+            return (raw * raw.new_tensor([*network.preprocessing.input_size[::-1] * 2, 1, 1]),)
         if self._layout == "bboxes":
             return raw[..., :4], raw[..., SCORE], raw[..., LABEL]
         return self.detections(raw, network.preprocessing.input_size)
