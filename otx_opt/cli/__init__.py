@@ -15,6 +15,7 @@ from otx_opt.cli import conversion, inspection, jobs, remote, service, training
 from otx_opt.errors import JobCancelled, OtxOptError, first_line
 
 _OBJECTS_PER_COLLECTION = 100_000
+_VERBOSE_HELP = "With --verbose, any command shows the libraries' logs, and the traceback of an error."
 
 app = typer.Typer(
     help="The fastest OpenVINO model that keeps your accuracy budget.",
@@ -37,8 +38,10 @@ for command in (
     inspection.tasks,
     jobs.demo,
 ):
-    app.command()(command)
+    app.command(epilog=_VERBOSE_HELP)(command)
 app.add_typer(remote.jobs, name="jobs")
+app.add_typer(remote.uploads, name="uploads")
+app.add_typer(service.tokens, name="tokens")
 app.add_typer(inspection.recipe, name="recipe")
 
 
@@ -52,14 +55,16 @@ def main() -> None:
     # and again, and once more at the exit.
     gc.set_threshold(_OBJECTS_PER_COLLECTION)
     atexit.register(gc.freeze)
+    if verbose := "--verbose" in sys.argv:
+        logging.getLogger("otx_opt").setLevel(logging.DEBUG)
     try:
-        app()
-    except OtxOptError as error:
-        prefix = "" if isinstance(error, JobCancelled) else "Error: "
-        print(f"{prefix}{error}", file=sys.stderr)
-        sys.exit(error.exit_status)
+        app([each for each in sys.argv[1:] if each != "--verbose"])
     except Exception as error:
-        if logging.getLogger("otx_opt").level == logging.DEBUG:
+        if verbose:
             traceback.print_exc()
-        print(f"Error: {type(error).__name__}: {first_line(error)} (--verbose shows where)", file=sys.stderr)
+        if isinstance(error, OtxOptError):
+            print(f"{'' if isinstance(error, JobCancelled) else 'Error: '}{error}", file=sys.stderr)
+            sys.exit(error.exit_status)
+        hint = "" if verbose else " (--verbose shows where)"
+        print(f"Error: {type(error).__name__}: {first_line(error)}{hint}", file=sys.stderr)
         sys.exit(1)

@@ -1,5 +1,6 @@
 """The commands that turn a model into another form."""
 
+import json
 import time
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,7 +9,7 @@ from typer import Argument, Option
 
 import otx_opt
 from otx_opt.cli import flags
-from otx_opt.cli.jobs import show_report
+from otx_opt.cli.jobs import misses_in_json, show_report
 
 
 def export(
@@ -32,7 +33,7 @@ def export(
     task: flags.Task = None,
     labels: flags.Labels = None,
     assignments: flags.Assignments = None,
-    verbose: flags.Verbose = False,
+    as_json: flags.AsJson = False,
 ) -> None:
     """Write a model for deployment, if it keeps the budget in its own runtime."""
     from otx_opt.cli.display import showing_progress
@@ -43,9 +44,12 @@ def export(
     given |= {"image_size": image_size, "dynamic_size": dynamic_size, "recipe": recipe, "recipe_args": recipe_args}
     given |= {"embed_preprocessing": embed_preprocessing}
     given |= {"weights": weights, "task": task, "labels": labels, "options": assigned(assignments or [])}
-    with showing_progress(resume=False, verbose=verbose, started=time.monotonic()) as parameters:
+    with misses_in_json(as_json), showing_progress(resume=False, started=time.monotonic()) as parameters:
         record = otx_opt.export(model, out, data, max_drop=max_drop, parameters=parameters, **given)
-    print(f"{record.name} scores {record.score:.2f} in {record.runtime}, a drop of {record.drop:.2f}: {out}")
+    if as_json:
+        print(json.dumps({"verdict": "accepted", **record.model_dump(mode="json"), "out": str(out)}))
+    else:
+        print(f"{record.name} scores {record.score:.2f} in {record.runtime}, a drop of {record.drop:.2f}: {out}")
 
 
 def transform(
@@ -58,13 +62,12 @@ def transform(
     labels: flags.Labels = None,
     max_drop: Annotated[float, Option(metavar="POINTS", help="An accuracy budget.", show_default="none")] = 100,
     assignments: flags.Assignments = None,
-    verbose: flags.Verbose = False,
 ) -> None:
     """Inspect and change a model pass by pass, and score the result."""
     from otx_opt.cli.display import showing_progress
     from otx_opt.cli.settings import assigned
 
     given: dict[str, Any] = {"weights": weights, "task": task, "labels": labels, "options": assigned(assignments or [])}
-    with showing_progress(resume=True, verbose=verbose, started=time.monotonic()) as parameters:
+    with showing_progress(resume=True, started=time.monotonic()) as parameters:
         entity = otx_opt.transform(model, data, config, out=out, max_drop=max_drop, parameters=parameters, **given)
     show_report(entity.report, out / "transformed_ckpt")

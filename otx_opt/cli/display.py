@@ -13,6 +13,7 @@ from otx_opt.entities.environment import OptimizationParameters
 from otx_opt.entities.run_config import RunConfig
 from otx_opt.errors import JobCancelled
 from otx_opt.launch import is_main_process
+from otx_opt.quiet import is_verbose
 
 
 class _Display(logging.Handler):
@@ -57,12 +58,10 @@ class _Display(logging.Handler):
 
 
 @contextmanager
-def showing_progress(
-    *, resume: bool, verbose: bool, started: float, loggers: Sequence[str] = ()
-) -> Iterator[OptimizationParameters]:
+def showing_progress(*, resume: bool, started: float, loggers: Sequence[str] = ()) -> Iterator[OptimizationParameters]:
     display = _Display(Console(stderr=True, quiet=not is_main_process()), started)
     logger = logging.getLogger("otx_opt")
-    logger.setLevel(logging.DEBUG if verbose else logging.INFO)
+    logger.setLevel(logging.DEBUG if is_verbose() else logging.INFO)
     logger.propagate = False
     logger.addHandler(display)
     try:

@@ -10,7 +10,7 @@ Model = Annotated[
     Option(
         metavar="SPEC",
         help="timm:NAME, torchvision:NAME, hf:ID, smp:DECODER:ENCODER, mm:CONFIG, python:module:function, "
-        "an .onnx or .xml file, an IR's folder, Ultralytics' .pt, or an entity.",
+        "an .onnx or .xml file, an IR's folder, Ultralytics' .pt, TorchScript, or an entity.",
     ),
 ]
 Weights = Annotated[
@@ -22,7 +22,7 @@ Unlabelled = Annotated[
     Path | None, Option(metavar="DIR", help="Images without labels: beside --data, or in its place.")
 ]
 Out = Annotated[Path, Option(help="A new folder for the result.")]
-Task = Annotated[str | None, Option(help="See `otx-opt tasks`.", show_default="the model's, or classification")]
+Task = Annotated[str | None, Option(help="See `otx-opt tasks`.", show_default="told from the model and the data")]
 Labels = Annotated[Path | None, Option(help="The classes in the model's order, a line each.")]
 TimeLimit = Annotated[str | None, Option(metavar="15m", help="For the whole job.")]
 JobTimeLimit = Annotated[str | None, Option(metavar="15m", help="For the whole job.", show_default="30m")]
@@ -33,11 +33,12 @@ RecipeFile = Annotated[Path | None, Option(help="In place of a preset: ours, Spa
 Config = Annotated[Path | None, Option(help="Settings in YAML, such as an entity's config.yaml.")]
 Assignments = Annotated[list[str] | None, Option("--set", metavar="GROUP.KEY=VALUE", help="Any hyperparameter.")]
 Resume = Annotated[bool, Option("--resume/--restart", help="Go on from where the same job was stopped.")]
-Verbose = Annotated[bool, Option("--verbose", help="Show the libraries' logs, and tracebacks.")]
 RecipeArgs = Annotated[str | None, Option(metavar="a=1,b=2", help="Values for the recipe's variables.")]
 Teacher = Annotated[Path | None, Option(help="An entity to distil from.", show_default="the original")]
 Download = Annotated[bool, Option("--download", help="Fetch a torchvision:NAME dataset if it is not there yet.")]
-Loggers = Annotated[list[str] | None, Option("--logger", help="Log training to tensorboard or wandb.")]
+Loggers = Annotated[
+    list[str] | None, Option("--logger", help="mlflow for the whole job; tensorboard or wandb for its training.")
+]
 Runtime = Annotated[str | None, Option(help="Judge in openvino or onnxruntime.", show_default="openvino")]
 Exports = Annotated[
     list[str] | None,

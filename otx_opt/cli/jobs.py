@@ -2,7 +2,10 @@
 
 import json
 import os
+import shlex
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -40,7 +43,7 @@ def optimize(
     config: flags.Config = None,
     assignments: flags.Assignments = None,
     resume: flags.Resume = True,
-    verbose: flags.Verbose = False,
+    as_json: flags.AsJson = False,
 ) -> None:
     """Make a model faster, within an accuracy budget."""
     started = time.monotonic()
@@ -58,7 +61,7 @@ def optimize(
     given |= {"preset": preset, "max_drop": max_drop, "time_limit": time_limit, "runtime": runtime}
     given |= {"recipe": recipe, "recipe_args": recipe_args, "post_training_only": post_training_only}
     arguments = job_arguments(given, config, assignments or [], exports=exports or [], download=download)
-    optimize_and_show(arguments, out, resume=resume, verbose=verbose, started=started, loggers=loggers or [])
+    optimize_and_show(arguments, out, as_json=as_json, resume=resume, started=started, loggers=loggers or [])
 
 
 def pick(
@@ -66,14 +69,16 @@ def pick(
     candidate: Annotated[str, Argument(metavar="CANDIDATE", help="A name on the front in its report.")],
     out: flags.Out,
     max_drop: Annotated[float | None, Option(metavar="POINTS", help="In place of the job's budget.")] = None,
+    as_json: flags.AsJson = False,
 ) -> None:
     """Make an entity of another candidate, without searching again."""
-    show_report(otx_opt.pick(result, candidate, max_drop=max_drop, out=out).report, out)
+    with misses_in_json(as_json):
+        report = otx_opt.pick(result, candidate, max_drop=max_drop, out=out).report
+    show_report(report, out, as_json=as_json)
 
 
 def demo(
     out: Annotated[Path | None, Option(help="A new folder.", show_default="out/demo, or the next free name")] = None,
-    verbose: flags.Verbose = False,
 ) -> None:
     """Train a small ResNet on digits and optimize it. Downloads nothing."""
     started = time.monotonic()
@@ -87,33 +92,46 @@ def demo(
     check_new_folder(out)
     digits.write_images(out / "digits")
     job = {"model": digits.MODEL, "data": out / "digits", "options": digits.OPTIONS}
-    train_and_show(job, out / "original", resume=False, verbose=verbose, started=started)
-    optimize_and_show(
-        job | {"weights": out / "original"}, out / "optimized", resume=False, verbose=verbose, started=started
-    )
+    train_and_show(job, out / "original", resume=False, started=started)
+    optimize_and_show(job | {"weights": out / "original"}, out / "optimized", resume=False, started=started)
     print(f"Try it: otx-opt predict {out / 'optimized'} {min((out / 'digits' / 'val' / '7').iterdir())}")
 
 
-def optimize_and_show(arguments: dict[str, Any], out: Path, **display: Any) -> None:
+def optimize_and_show(arguments: dict[str, Any], out: Path, *, as_json: bool = False, **display: Any) -> None:
     from otx_opt.cli.display import showing_progress
 
+    with misses_in_json(as_json):
+        try:
+            with showing_progress(**display) as parameters:
+                report = otx_opt.optimize(**arguments, out=out, parameters=parameters).report
+        except BudgetNotMet as error:
+            if error.report is None:
+                raise
+            show_report(error.report, out, as_json=as_json)
+            raise typer.Exit(error.exit_status) from None
+    show_report(report, out, as_json=as_json)
+
+
+@contextmanager
+def misses_in_json(as_json: bool) -> Iterator[None]:
+    """For those that leave no report."""
     try:
-        with showing_progress(**display) as parameters:
-            report = otx_opt.optimize(**arguments, out=out, parameters=parameters).report
+        yield
     except BudgetNotMet as error:
-        if error.report is None:
-            raise
-        show_report(error.report, out)
-        raise typer.Exit(error.exit_status) from None
-    show_report(report, out)
+        if as_json:
+            print(json.dumps({"verdict": "not_met", "reason": str(error), "out": None}))
+        raise
 
 
-def show_report(report: "Report", out: Path) -> None:
+def show_report(report: "Report", out: Path, *, as_json: bool = False) -> None:
+    if as_json:
+        print(json.dumps(report.model_dump(mode="json", exclude={"inspection"}) | {"out": str(out)}))
+        return
     from rich.console import Console
 
     from otx_opt.report.terminal import summary
 
-    Console().print(summary(report))
+    Console().print(summary(report, shlex.quote(str(out))), crop=False)
     if report.verdict == "accepted":
         print(f"Model: {out / 'openvino.xml'}")
         for export in report.exports:

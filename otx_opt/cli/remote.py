@@ -25,10 +25,12 @@ _DEFAULT_URL = "http://127.0.0.1:8000"
 Url = Annotated[str, Option(envvar="OTX_OPT_URL", help="Of the service. The token comes from OTX_OPT_TOKEN.")]
 JobId = Annotated[str, Argument(metavar="ID")]
 jobs = typer.Typer(help="List a service's jobs, or act on one.")
+uploads = typer.Typer(help="List a service's datasets and weights, or delete one.")
 
 
 def submit(
     out: Annotated[Path | None, Option(help="A new folder for the result. Without it, print the job's id.")] = None,
+    name: Annotated[str | None, Option(help="To tell it from other jobs.")] = None,
     model: Annotated[
         str | None,
         Option(
@@ -51,6 +53,7 @@ def submit(
     config: flags.Config = None,
     assignments: flags.Assignments = None,
     worker_label: Annotated[str | None, Option(help="Run only on a worker with this label.")] = None,
+    as_json: AsJson = False,
     url: Url = _DEFAULT_URL,
 ) -> None:
     """Optimize on a service: upload, show progress, and download."""
@@ -76,11 +79,11 @@ def submit(
         request["labels"] = [line for line in read_text(given["labels"]).splitlines() if line]
     with _client(url) as client:
         request |= _upload(client, given)
-        job = client.submit(**request, hyperparameters=options, worker_label=worker_label)
+        job = client.submit(**request, hyperparameters=options, worker_label=worker_label, name=name)
         if out:
-            _follow(client, job.id, out)
+            _follow(client, job.id, out, as_json=as_json)
         else:
-            print(job.id)
+            print(job.model_dump_json() if as_json else job.id)
 
 
 @jobs.callback(invoke_without_command=True)
@@ -98,8 +101,12 @@ def list_jobs(
     with _client(url) as client:
         for job in itertools.islice(client.jobs(state), limit):
             created = f"{job.created_at.astimezone():%Y-%m-%d %H:%M}"
-            line = f"{job.id}  {created}  {job.state:9}  {job.progress:3.0f}%  {job.model or 'uploaded model'}"
-            print(job.model_dump_json() if as_json else f"{line}  {job.step or ''}".rstrip())
+            figures = job.speedup and job.drop is not None and f"{job.speedup:.2f}x, drop {job.drop:.2f}"
+            about = [job.owner, job.name, f"{job.model_name} on {job.dataset_name}", job.preset, figures, job.step]
+            line = "  ".join(
+                [job.id, created, f"{job.state:9}", f"{job.progress:3.0f}%", *map(_printable, filter(None, about))]
+            )
+            print(job.model_dump_json() if as_json else line)
 
 
 @jobs.command()
@@ -117,13 +124,30 @@ def logs(job_id: JobId, url: Url = _DEFAULT_URL) -> None:
 
 
 @jobs.command()
-def download(job_id: JobId, out: flags.Out, url: Url = _DEFAULT_URL) -> None:
+def download(
+    job_id: JobId,
+    out: flags.Out,
+    model_only: Annotated[bool, Option("--model-only", help="Just the model, with its predict.py.")] = False,
+    url: Url = _DEFAULT_URL,
+) -> None:
     """Show a job's progress until it ends, and download its result."""
     from otx_opt.files import check_new_folder
 
     check_new_folder(out)
     with _client(url) as client:
-        _follow(client, job_id, out)
+        _follow(client, job_id, out, model_only=model_only)
+
+
+@jobs.command()
+def pick(
+    job_id: JobId,
+    candidate: Annotated[str, Argument(metavar="CANDIDATE")],
+    max_drop: Annotated[float | None, Option(metavar="POINTS", help="In place of the job's budget.")] = None,
+    url: Url = _DEFAULT_URL,
+) -> None:
+    """Start a job whose result is another of this one's candidates, and print its id."""
+    with _client(url) as client:
+        print(client.pick(job_id, candidate, max_drop).id)
 
 
 @jobs.command()
@@ -147,6 +171,33 @@ def delete(job_id: JobId, url: Url = _DEFAULT_URL) -> None:
         client.delete(job_id)
 
 
+@uploads.callback(invoke_without_command=True)
+def list_uploads(context: typer.Context, as_json: AsJson = False, url: Url = _DEFAULT_URL) -> None:
+    if context.invoked_subcommand:
+        context.default_map = {context.invoked_subcommand: {"url": url}}
+        return
+    with _client(url) as client:
+        for kind, found in (("dataset", client.datasets()), ("weights", client.weights())):
+            for each in found:
+                line = (
+                    f"{each.id}  {each.created_at.astimezone():%Y-%m-%d %H:%M}  {kind}  {each.size_bytes / 1e6:8.1f} MB"
+                )
+                print(each.model_dump_json() if as_json else f"{line}  {each.owner}  {_printable(each.name)}")
+
+
+@uploads.command("delete")
+def delete_upload(upload_id: Annotated[str, Argument(metavar="ID")], url: Url = _DEFAULT_URL) -> None:
+    """Delete a dataset or weights that no unfinished job needs."""
+    with _client(url) as client:
+        is_dataset = any(each.id == upload_id for each in client.datasets())
+        (client.delete_dataset if is_dataset else client.delete_weights)(upload_id)
+
+
+def _printable(text: object) -> str:
+    """Other users' names must not steer the terminal."""
+    return "".join(each if each.isprintable() else "?" for each in str(text))
+
+
 def _client(url: str) -> "Client":
     """A service started in this folder with the defaults needs no setup. Its token goes to no other."""
     from otx_opt.files import read_text
@@ -158,7 +209,8 @@ def _client(url: str) -> "Client":
 
 
 def _upload(client: "Client", given: dict[str, Any]) -> dict[str, Any]:
-    from otx_opt.entrypoints.model_files import model_file, task_of_file
+    from otx_opt.entrypoints.model_files import model_file
+    from otx_opt.entrypoints.telling import told_task
     from otx_opt_api.schemas import ID_PATTERN
 
     def upload_id(path: Path) -> str | None:
@@ -174,7 +226,10 @@ def _upload(client: "Client", given: dict[str, Any]) -> dict[str, Any]:
         request, weights = {}, Path(model)
     if weights:
         request["weights"] = upload_id(weights) or client.upload_weights(weights).id
-    task = given.get("task") or task_of_file(model) or "classification"
+    is_local = "data" in given and given["data"].is_dir()
+    task = request["task"] = given.get("task") or (
+        told_task(model, given["data"]) if is_local and not upload_id(Path(model)) else None
+    )
     for field, key, read_as in (("dataset", "data", task), ("unlabelled", "unlabelled", "generic")):
         if key in given and not request.setdefault(field, upload_id(given[key])):
             print(f"Uploading {given[key]}", file=sys.stderr)
@@ -184,12 +239,12 @@ def _upload(client: "Client", given: dict[str, Any]) -> dict[str, Any]:
     return {"dataset": request.get("unlabelled")} | request
 
 
-def _follow(client: "Client", job_id: str, out: Path) -> None:
+def _follow(client: "Client", job_id: str, out: Path, *, as_json: bool = False, model_only: bool = False) -> None:
     from otx_opt.cli.display import showing_progress
 
     logger = logging.getLogger("otx_opt")
     try:
-        with showing_progress(resume=False, verbose=False, started=time.monotonic()) as display:
+        with showing_progress(resume=False, started=time.monotonic()) as display:
             logger.info("Job %s", job_id)
             for event in client.events(job_id):
                 display.update_progress(event.progress)
@@ -200,10 +255,14 @@ def _follow(client: "Client", job_id: str, out: Path) -> None:
     except JobCancelled:
         raise JobCancelled(f"The job goes on. `otx-opt jobs cancel {job_id}` ends it.") from None
     job = client.job(job_id)
+    if (job.kind == "export" or model_only) and job.state == "succeeded":
+        client.download(job_id, out, model_only=True)
+        print(f"Model: {out}")
+        return
     if job.report is None:
         error = JobCancelled("The job was cancelled.") if job.state == "cancelled" else JobFailed(job.error)
         error.exit_status = job.exit_status or error.exit_status
         raise error
     client.download(job_id, out)
-    show_report(job.report, out)
+    show_report(job.report, out, as_json=as_json)
     raise typer.Exit(job.exit_status or 0)

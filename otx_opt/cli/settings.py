@@ -6,6 +6,7 @@ from typing import Any
 
 from otx_opt.entities.schema import merged
 from otx_opt.entrypoints.inputs import Download
+from otx_opt.entrypoints.model_files import names_code
 from otx_opt.errors import InputError
 from otx_opt.files import parse_yaml, path_from, read_yaml
 
@@ -58,7 +59,7 @@ def assigned(assignments: Sequence[str]) -> dict[str, Any]:
 
 
 def refuse_code(model: object, file: Path, flag: str | None) -> None:
-    if (str(model).lower().startswith(("python:", "mm:")) or str(model).lower().endswith(".pt")) and not flag:
+    if names_code(model) and not flag:
         raise InputError(f"{file} names code to run. If you trust it, add --model {model}.")
 
 

@@ -40,10 +40,9 @@ def run(
     config: flags.Config = None,
     assignments: flags.Assignments = None,
     resume: flags.Resume = True,
-    verbose: flags.Verbose = False,
 ) -> None:
     """Train or evaluate a model, with or without a recipe."""
-    display: dict[str, Any] = {"resume": resume, "verbose": verbose, "started": time.monotonic()}
+    display: dict[str, Any] = {"resume": resume, "started": time.monotonic()}
     from otx_opt.cli.settings import assigned, job_arguments
     from otx_opt.entities.params import Params
     from otx_opt.entities.schema import merged

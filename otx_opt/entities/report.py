@@ -1,6 +1,7 @@
 """What a job measured: the content of report.json. Scores and drops are points on a 0-100 scale."""
 
 from collections.abc import Sequence
+from datetime import datetime
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field, model_validator
@@ -215,6 +216,16 @@ class DataSummary(BaseModel):
     """Further images on which distances were measured."""
 
 
+class Subject(BaseModel):
+    """What a job was about."""
+
+    name: str | None = None
+    """The user's for the job."""
+    model: str | None = None
+    data: str | None = None
+    date: datetime | None = None
+
+
 class StandingsSoFar(BaseModel):
     """A running job's figures, under the names that its report will give them."""
 
@@ -228,6 +239,7 @@ class StandingsSoFar(BaseModel):
 class Report(BaseModel):
     format_version: Literal[1, 2] = 2
     """In version 1, speed was over the original pinned to FP32."""
+    subject: Subject = Subject()
     verdict: Literal["accepted", "not_met"]
     reason: str
     metric: str

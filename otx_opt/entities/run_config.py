@@ -17,7 +17,7 @@ class RunConfig(Options):
     """Holds checkpoints, logs, and each mode's resolved parameters."""
     seed: int | None = Field(None, ge=0, lt=2**32)
     logging: Literal["debug", "info", "warning", "error"] | None = None
-    loggers: list[Literal["tensorboard", "wandb"]] = Field(default_factory=list)
+    loggers: list[Literal["tensorboard", "wandb", "mlflow"]] = Field(default_factory=list)
     num_epochs: PositiveInt | None = None
     num_steps: PositiveInt | None = None
     max_steps: PositiveInt | None = None

@@ -1,6 +1,7 @@
 """The base of every schema of options, and validation that reports all problems at once."""
 
 import difflib
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, Self, get_args, get_origin
 
@@ -8,6 +9,28 @@ from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, fie
 from pydantic_core import ErrorDetails
 
 from otx_opt.errors import InputError, some_of
+
+_UNION_MEMBER = re.compile(r"str|int|float|constrained-\w+|[\w-]+\[.*\]")
+# By pydantic's type of error, or the first word of that.
+_WANTED = {
+    "int": "be a whole number",
+    "float": "be a number",
+    "finite_number": "be a number",
+    "bool": "be true or false",
+    "string_type": "be text",
+    "string_pattern_mismatch": "be a plain name",
+    "string_too_long": "have at most {max_length} characters",
+    "list": "be a list",
+    "tuple": "be a list",
+    "dict": "be a mapping of names to values",
+    "model_type": "be a mapping of names to values",
+    "too_long": "have at most {max_length} values",
+    "too_short": "have at least {min_length} values",
+    "greater_than": "be greater than {gt}",
+    "greater_than_equal": "be at least {ge}",
+    "less_than": "be less than {lt}",
+    "less_than_equal": "be at most {le}",
+}
 
 
 class Options(BaseModel):
@@ -44,7 +67,7 @@ class Options(BaseModel):
         try:
             cls.model_validate(values)
         except ValidationError as error:
-            return [(".".join(map(str, problem["loc"])), cls._explain(problem, prefix)) for problem in error.errors()]
+            return [(_dotted(problem), cls._explain(problem, prefix)) for problem in error.errors()]
         return []
 
     @classmethod
@@ -63,11 +86,11 @@ class Options(BaseModel):
 
     @classmethod
     def _explain(cls, problem: ErrorDetails, prefix: str) -> str:
-        key = ".".join(str(part) for part in problem["loc"])
+        key = _dotted(problem)
         if problem["type"] == "missing":
             return f"{prefix}{key} is required."
         if problem["type"] != "extra_forbidden":
-            reason = problem["msg"].removeprefix("Value error, ")
+            reason = plain_reason(problem)
             if problem["type"] == "value_error" and isinstance(problem["input"], Mapping):  # of fields together
                 return f"{(prefix + key).rstrip('.')}: {reason}."
             return f"{(prefix + key).rstrip('.')}: {reason}, but it is {str(problem['input'])[:80]!r}."
@@ -79,6 +102,20 @@ class Options(BaseModel):
         hint = f" Did you mean '{prefix}{nearest[0]}'?" if nearest else ""
         valid = f" Valid here: {some_of(siblings, 12)}." if siblings else ""
         return f"Unknown key '{prefix}{key}'.{hint}{valid}"
+
+
+def plain_reason(problem: ErrorDetails) -> str:
+    """In place of pydantic's own words."""
+    context, kind = problem.get("ctx", {}), problem["type"]
+    bounds = {key: f"{value:g}" if isinstance(value, float) else value for key, value in context.items()}
+    if wanted := _WANTED.get(kind) or _WANTED.get(kind.partition("_")[0]):
+        return "it should " + wanted.format(**bounds)
+    return re.sub(r"^(Value error, )?(Input (?=should))?", lambda found: "it " if found[2] else "", problem["msg"])
+
+
+def _dotted(problem: ErrorDetails) -> str:
+    """Without the names that pydantic gives to the members of a union."""
+    return ".".join(str(part) for part in problem["loc"] if not _UNION_MEMBER.fullmatch(str(part)))
 
 
 def _choices(annotation: object) -> Iterator[object]:

@@ -1,21 +1,19 @@
 """Makes one export: writes it, loads it again in its own runtime, and scores that against the original."""
 
-import inspect
 import json
 import shutil
 from dataclasses import replace
-from importlib import resources
 from pathlib import Path
 
 import numpy as np
 import safetensors.torch
 import torch
 import yaml
-from jinja2 import StrictUndefined, Template
 
 from otx_opt.entities.hyperparameters import EXPORT_PRECISIONS, ExportOptions
 from otx_opt.entities.report import ExportRecord
 from otx_opt.errors import InputError, first_line, require_extra
+from otx_opt.exports.companions import companions
 from otx_opt.exports.formats import FORMATS, Format
 from otx_opt.exports.source import Source
 from otx_opt.gate.evaluator import Evaluator, targets_of
@@ -190,30 +188,14 @@ def _write_companions(kind: Format, description: Description, record: ExportReco
         content |= {"interface": "original", "outputs": [each.name for each in interface.outputs]}
         if interface.channels_last:
             content["input_shape"] = [kind.input_shape[axis] for axis in (0, 2, 3, 1)]
-    (folder / "export.json").write_text(json.dumps(content, indent=2, ensure_ascii=False), encoding="utf-8")
-    (folder / "labels.txt").write_text("".join(f"{name}\n" for name in job.data.label_schema.names), encoding="utf-8")
-    if not kind.original:  # the user's own code runs that
-        (folder / "predict.py").write_text(_script(kind, description, folder), encoding="utf-8")
+    files = companions(job.problem, description, content, needs_torchvision=kind.needs_torchvision(folder))
+    for name, text in files.items():
+        (folder / name).write_text(text, encoding="utf-8")
     if kind.options.layout == "hub":
         (folder / "README.md").write_text(_model_card(content, kind), encoding="utf-8")
         if (network := kind.source.network).is_editable and not kind.source.cascade:
             weights = {name: tensor.contiguous().clone() for name, tensor in network.module.state_dict().items()}
             safetensors.torch.save_file(weights, folder / "model.safetensors")
-
-
-def _script(kind: Format, description: Description, folder: Path) -> str:
-    """It holds no text of the user's: it reads the classes from export.json."""
-    text = resources.files("otx_opt.exports").joinpath("predict.py.jinja").read_text(encoding="utf-8")
-    return Template(text, trim_blocks=True, keep_trailing_newline=True, undefined=StrictUndefined).render(
-        format=kind.options.format,
-        package=kind.package,
-        needs_torchvision=kind.needs_torchvision(folder),
-        batch=kind.batch,
-        steps=description.preprocessing,
-        takes_photos=description.takes_photos,
-        is_pinned=description.inference_precision == "f32",
-        decoding=inspect.cleandoc(kind.job.problem.script_decoding(description)).strip(),
-    )
 
 
 def _model_card(content: dict, kind: Format) -> str:

@@ -4,7 +4,7 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TypeVar
 
 from otx_opt.entities.environment import OptimizationParameters
@@ -26,9 +26,11 @@ class Control:
     ) -> None:
         self._parameters = parameters
         self.update_standings = parameters.update_standings
+        self.log_step: Callable[[Mapping[str, float], int], None] = lambda values, step: None
+        """Takes the figures of a training step, for a tracker that records the whole job."""
         self._cancelled = cancelled
         self._started = parameters.started_at or time.monotonic()
-        self._progress = -1.0
+        self._progress, self._crept = -1.0, (0.0, 0.0)
         self.time_limit = time_limit or math.inf
         self.enforces_limit = True
         """False for work that must not be cut short, such as writing the result."""
@@ -64,7 +66,17 @@ class Control:
 
     def step(self, name: str, done: int = 0, total: int = 0) -> None:
         self._parameters.update_step(name, done, total)
+        self._creep()
         self.check()
+
+    def _creep(self) -> None:
+        """A stage may not know how far it is. The job ends by its time limit, so progress goes at least that fast."""
+        now, (since, percent) = self.elapsed, self._crept
+        if self._progress >= 10 and now - since >= 1:
+            percent = max(percent, self._progress)
+            percent += (99 - percent) * (now - since) / max(self.time_limit - since, now - since)
+            self._crept = now, percent
+            self.progress(round(percent, 1))
 
     def track(self, name: str, items: Iterable[T], total: int) -> Iterator[T]:
         for done, item in enumerate(items):
@@ -82,7 +94,7 @@ class Control:
 
     def note(self, text: str, *, key: bool = False) -> None:
         """Something that the user should know, said now and again in the report. A `key` note is in the summary too."""
-        if text not in self.notes:
+        if (text := self._parameters.reword(text)) not in self.notes:
             self.notes.append(text)
             self.key_notes += [text] * key
             logger.warning(text)

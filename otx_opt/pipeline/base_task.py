@@ -15,10 +15,12 @@ from otx_opt.entities.dataset import DatasetEntity
 from otx_opt.entities.environment import OptimizationParameters, OptimizationType, TaskEnvironment
 from otx_opt.entities.model import ModelEntity
 from otx_opt.errors import BudgetNotMet, InputError
+from otx_opt.files import naming_a_full_disk
 from otx_opt.job.control import Control, OutOfTime
+from otx_opt.job.tracking import tracking
 from otx_opt.launch import process_count
 from otx_opt.quiet import quiet_libraries
-from otx_opt.recipe.choosing import resolve_recipe
+from otx_opt.recipe.choosing import resolve_recipe, time_limit_of
 from otx_opt.task.interface import IOptimizationTask
 from otx_opt.task.problem import Problem
 
@@ -27,7 +29,6 @@ if TYPE_CHECKING:
     from otx_opt.job.job import Job
     from otx_opt.pipeline.packaging import Result
 
-DEFAULT_TIME_LIMIT = 30 * 60
 UNMET_FOLDER = "not_met"
 
 
@@ -51,7 +52,7 @@ class BaseTask(IOptimizationTask, Problem):
         with self._job(dataset, parameters, "optimize", may_train) as job:
             from otx_opt.pipeline.conclusion import conclude
             from otx_opt.pipeline.exporting import add_exports
-            from otx_opt.pipeline.packaging import optimized_result
+            from otx_opt.pipeline.packaging import optimized_result, subject_of
             from otx_opt.pipeline.preparation import score_original
 
             score_original(job, self.task_environment.model)
@@ -66,9 +67,11 @@ class BaseTask(IOptimizationTask, Problem):
             parent = self.task_environment.model
             scored = parent.scored_test_sets if parent else []
             report = conclude(job, self.recipe.options.name, out_of_time=out_of_time, scored_test_sets=scored)
+            report.subject = subject_of(self.task_environment, dataset).model_copy(update=parameters.subject)
             add_exports(job, report)
             result = optimized_result(job, report, self.task_environment, dataset, self.recipe)
             job.control.check()
+            self._tracking.record(report, result.files)
             if report.verdict == "not_met":
                 if self.output_path:
                     shutil.rmtree(self.output_path / UNMET_FOLDER, ignore_errors=True)
@@ -91,6 +94,7 @@ class BaseTask(IOptimizationTask, Problem):
 
             if scores := train_dense(job, self.recipe):
                 result = dense_result(job, scores, self.task_environment, dataset, self.recipe)
+                self._tracking.record(None, result.files)
                 self._deliver(result, output_model, parameters, job)
 
     def export(
@@ -101,6 +105,14 @@ class BaseTask(IOptimizationTask, Problem):
             from otx_opt.pipeline.exporting import export_alone
 
             return export_alone(job, self.recipe, self.task_environment, folder)
+
+    def rehearse(
+        self, optimization_type: OptimizationType, dataset: DatasetEntity, parameters: OptimizationParameters
+    ) -> None:
+        """Raises the `InputError`s of `optimize` that need no image scored. It sees few images, so only one that says
+        what it is `about` is sure."""
+        with self._job(dataset, parameters, "rehearse", optimization_type == OptimizationType.NNCF):
+            pass
 
     def save_model(self, output_model: ModelEntity) -> None:
         if self._result is None:
@@ -140,14 +152,15 @@ class BaseTask(IOptimizationTask, Problem):
         self.recipe = resolve_recipe(options, "train" if mode == "train" else "optimize")
         options.job.metric = options.job.metric or self.recipe.options.metric
         environment = replace(self.task_environment, hyper_parameters=options)
-        has_own_length = mode != "optimize" or self.recipe.has_own_aim or self.recipe.timeline
-        time_limit = options.job.time_limit or (None if has_own_length else DEFAULT_TIME_LIMIT)
+        time_limit = time_limit_of(options, self.recipe) if mode == "optimize" else options.job.time_limit
         control = Control(parameters, time_limit, self._cancelled)
         self._result = None
         with ExitStack() as stack:
             stack.callback(self._cancelled.clear)
             stack.enter_context(quiet_libraries())
             folder = self.output_path or Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            stack.enter_context(naming_a_full_disk(folder))
+            self._tracking = stack.enter_context(tracking(environment, parameters, mode, control))
             try:
                 control.step("Loading the model")
                 from otx_opt.pipeline.preparation import open_job

@@ -11,12 +11,12 @@ from otx_opt.gate.baseline import outputs_of
 from otx_opt.gate.evaluator import targets_of
 from otx_opt.gate.final_timing import time_again
 from otx_opt.gate.gate import CHANGED_IMAGES
-from otx_opt.gate.goal import Goal
 from otx_opt.gate.scoring import Reference
 from otx_opt.job.job import Job
 from otx_opt.job.machine import describe_machine
 from otx_opt.job.memory import return_free_memory
 from otx_opt.job.workspace import BASELINE
+from otx_opt.report.outcome import TIME_RAN_OUT, outcome_of
 from otx_opt.runtimes.openvino import float_type
 
 _TIMING_SECONDS_PER_MODEL = 0.6
@@ -25,7 +25,6 @@ _CONVERTING_SECONDS = 10
 _UNASKED_SHARE = 0.2
 # With fewer, one changed answer moves a class's score by more than 5 points.
 _FEWEST_TO_PROTECT = 20
-_NOTABLY_SMALLER = 1.1
 
 
 def seconds_to_conclude(job: Job) -> float:
@@ -54,34 +53,25 @@ def conclude(job: Job, preset: str, *, out_of_time: bool, scored_test_sets: Coll
     accepted = chosen if not failed_test else None
     front = {candidate.name for candidate in standings.front()}
     plain = standings.plain_beside(accepted) if accepted and accepted.paths else None
-    # Each cascade holds its last stage again, so of those that the result has beaten, one is enough.
-    beaten = [each.name for each in standings.front() if each.paths and each is not accepted]
-    kept = front - {*beaten[:-1]}
-    kept |= {each.name for each in (shown, plain, None if accepted else standings.smallest()) if each}
+    # Each cascade holds its last stage again, so of those past the budget, one is enough.
+    costly = [each.name for each in standings.front() if each.paths and not each.within_budget]
+    kept = front - {*costly[:-1]} | {each.name for each in (shown, plain, *standings.within_budget()) if each}
     for candidate in standings:
         candidate.on_front = candidate.name in front
         candidate.kept = candidate is not accepted and candidate.name in kept
 
     note_unprotected_classes(job)  # a new head has had no original to tell by until now
     if out_of_time:
-        job.control.note("The time limit ended the search.")
+        job.control.note(TIME_RAN_OUT)
     smaller = [each.name for each in standings if each.is_from_search]
     if accepted and smaller and accepted.is_plain and accepted.name not in smaller:
         job.control.note(f"None of the {len(smaller)} smaller candidates was measurably faster within the budget.")
     if shown and shown.sparsity and "SIMULATION" not in shown.methods:
         job.control.note(_sparsity_note(job, shown))
-    if accepted:
-        reason = accepted_reason(accepted, goal, has_labels=job.data.has_labels)
-    elif test:
-        reason = f"On the test split the model loses {test.drop:.2f} points, clearly past the budget."
-    elif standings.is_cut_short:
-        reason = "The time limit cut the recipe short of its target. Allow more time, or shorten the recipe."
-    else:
-        reason = _miss_reason(job, shown) + _smaller_file_advice(job)
 
-    return Report(
+    report = Report(
         verdict="accepted" if accepted else "not_met",
-        reason=reason,
+        reason="",
         metric=job.metric_title,
         higher_is_better=job.metric.higher_is_better,
         budget=goal.budget,
@@ -115,6 +105,8 @@ def conclude(job: Job, preset: str, *, out_of_time: bool, scored_test_sets: Coll
         seconds=job.control.elapsed,
         environment=describe_machine(),
     )
+    report.reason = outcome_of(report).reason
+    return report
 
 
 def note_unprotected_classes(job: Job) -> None:
@@ -140,39 +132,6 @@ def _images_by_class(job: Job) -> dict[int, int]:
     scored = job.gate.baseline.validation.independent_images_by_class()
     real = [index for index, label in enumerate(job.data.label_schema.labels) if scored and not label.is_placeholder]
     return dict.fromkeys(real, 0) | scored
-
-
-def accepted_reason(chosen: Candidate, goal: Goal, *, has_labels: bool = True) -> str:
-    change = f"loses {chosen.drop:.2f}" if chosen.drop >= 0 else f"gains {-chosen.drop:.2f}"
-    if "SIMULATION" in chosen.methods:
-        return f"This is a simulation, and makes no claim about speed. It {change} points on validation images."
-    speed = (
-        f"runs at {chosen.speedup:.2f}x the original's speed"
-        if goal.budget_only or not goal.fast_enough(chosen)
-        else f"is {chosen.speedup:.2f}x faster{' on average' * bool(chosen.paths or chosen.details.trims)}"
-    )
-    reason = f"The model {speed} and {change} points on validation images"
-    if goal.latency_target_ms:
-        return f"{reason}. It is the most accurate one that meets {goal.latency_target_ms:g} ms."
-    reason += f", within the budget of {goal.budget:g}."
-    if chosen.paths:
-        first, slowest = chosen.paths[0], chosen.paths[-1]
-        reason += (
-            f" It is a cascade: {first.share:.0%} of those images take {first.latency_ms:.2f} ms, and the hardest "
-            f"{slowest.share:.0%} take {slowest.latency_ms:.2f} ms."
-        )
-    if chosen.drop_interval[1] > goal.budget:
-        evidence = "labels" if has_labels else "the original's answers"
-        reason += (
-            f" With this few validation images, {evidence} alone allow a drop of up to {chosen.drop_interval[1]:.2f}."
-        )
-        if chosen.paths:
-            reason += (
-                f" Compared with its last stage, which is close to the original, they allow {chosen.expected_drop:.2f}."
-            )
-        elif not goal.budget_only:
-            reason += f" From how little its outputs changed, the drop to expect is {chosen.expected_drop:.2f}."
-    return reason
 
 
 def _sparsity_note(job: Job, shown: Candidate) -> str:
@@ -201,32 +160,3 @@ def _score_test_split(job: Job, chosen: Candidate, scored_test_sets: Collection[
     before, (after, drop, interval) = test.score, test.drop(outputs)
     repeat = job.data.splits.test_fingerprint in scored_test_sets
     return HeldOutScore(baseline=before, optimized=after, drop=drop, drop_interval=interval, repeat=repeat)
-
-
-def _miss_reason(job: Job, nearest: Candidate | None) -> str:
-    goal, baseline = job.gate.standings.goal, job.gate.baseline
-    if nearest is None:
-        return "No candidate was finished. Allow more time."
-    if goal.budget_only and goal.fast_enough(nearest):
-        misses = goal.further_misses(nearest)
-        return f"The recipe's model loses {nearest.worst_drop:.2f} points, and the budget is {goal.budget:g}.{misses}"
-    if goal.fast_enough(nearest):
-        return (
-            f"No faster model keeps the budget of {goal.budget:g} points. The nearest, {nearest.name}, is "
-            f"{nearest.speedup:.2f}x faster with a drop of {nearest.worst_drop:.2f} measured and "
-            f"{nearest.expected_drop:.2f} expected on unseen images.{goal.further_misses(nearest)}"
-        )
-    speed = f"{nearest.name}, takes {nearest.latency_ms:.2f} ms ({nearest.speedup:.2f}x the original's speed)."
-    if goal.latency_target_ms:
-        return f"No candidate meets {goal.latency_target_ms:g} ms on this CPU. The nearest, {speed}"
-    return (
-        f"The original is already as fast on this CPU: it takes {baseline.latency_ms:.2f} ms in "
-        f"{float_type(baseline.precision)}. The nearest candidate, {speed}"
-    )
-
-
-def _smaller_file_advice(job: Job) -> str:
-    smallest = job.gate.standings.smallest()
-    if not smallest or (ratio := job.gate.baseline.size_bytes / smallest.size_bytes) < _NOTABLY_SMALLER:
-        return ""
-    return f" For a file that is {ratio:.1f}x smaller and keeps the budget, run `otx-opt pick` with {smallest.name}."

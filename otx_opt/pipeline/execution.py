@@ -30,6 +30,11 @@ def check_recipe(recipe: Recipe, job: Job) -> None:
         require_extra(name, name)
     if not job.network.is_editable and (recipe.timeline or recipe.modifiers("pass")):
         raise InputError("This recipe changes a PyTorch model, and the job's file has no PyTorch form.")
+    obstacles = [None if stage.scheduled else _obstacle(stage, job) for stage in recipe.active_stages]
+    if obstacles and all(obstacles):
+        raise InputError(
+            f"'{recipe.options.name}' can do nothing here: {obstacles[0]}. Take the preset nncf_quantization."
+        )
     for note in recipe.options.notes:
         job.control.note(note)
     for modifier in recipe.modifiers():
@@ -89,16 +94,19 @@ def _is_due(stage: Stage, job: Job) -> bool:
         return False
     if stage.options.when == "little_room" and not job.gate.standings.has_little_room():
         return False
+    if reason := _obstacle(stage, job):
+        job.control.note(f"The stage '{stage.name}' was skipped: {reason}.")
+    return not reason
+
+
+def _obstacle(stage: Stage, job: Job) -> str | None:
     if stage.needs_torch_model and not job.network.is_editable:
-        reason = "the model's file has no PyTorch form"
-    elif not job.runtime.runs_ir and any(each.needs_openvino for each in stage.modifiers):
-        reason = "it works on OpenVINO's models only"
-    elif stage.options.epochs and not job.terms.may_train and not stage.has_passes:
-        reason = "it trains, and this job is post-training only"
-    else:
-        return True
-    job.control.note(f"The stage '{stage.name}' was skipped: {reason}.")
-    return False
+        return "the model's file has no PyTorch form"
+    if not job.runtime.runs_ir and any(each.needs_openvino for each in stage.modifiers):
+        return "it works on OpenVINO's models only"
+    if stage.options.epochs and not job.terms.may_train and not stage.has_passes:
+        return "it trains, and this job is post-training only"
+    return None
 
 
 def _apply(stage: Stage, job: Job) -> None:

@@ -14,7 +14,7 @@ from otx_opt.entities.dataset import DatasetEntity
 from otx_opt.entities.environment import ModelTemplate, TaskEnvironment
 from otx_opt.entities.labels import LabelSchemaEntity
 from otx_opt.entities.preprocessing import Preprocessing
-from otx_opt.errors import InputError
+from otx_opt.errors import InputError, concerning
 from otx_opt.network.checkpoint import find_checkpoint, network_in
 from otx_opt.network.edits import Edits
 from otx_opt.network.network import Network
@@ -58,8 +58,10 @@ def load_inputs(
     template, parent = environment.model_template, environment.model
     options = problem.options.parse(environment.hyper_parameters.task_options, "task_options.")
     template = replace(template, input_size=environment.hyper_parameters.preprocessing.input_size)
+    environment.hyper_parameters.preprocessing.require_workable()
     if has_labels(problem, dataset):
-        dataset = problem.configure(dataset, options)
+        with concerning("data"):
+            dataset = problem.configure(dataset, options)
     elif trains or not problem.takes_unlabelled():
         what = "Training" if trains else f"The task '{problem.name}'"
         raise InputError(
@@ -84,18 +86,31 @@ def load_inputs(
     made_with = stored.preprocessing if stored else None
     try:
         if stored or not trains:
-            network = stored or problem.load_network(template)
+            network = stored or _load(problem, template, suggests=not (trains or may_train_head))
             dataset = _fit(problem, environment, network, dataset, is_stored=bool(stored))
             return Inputs(network, dataset, history, False, made_with, trains)
     except InputError:
         if not (trains or may_train_head) or (stored and not stored.is_editable):
             raise
     classes = len((environment.label_schema or dataset.label_schema).labels)
-    network = _with_new_head(problem, stored, own_model, classes) if stored else problem.load_network(template, classes)
+    network = _with_new_head(problem, stored, own_model, classes) if stored else _load(problem, template, classes)
     if stored or not trains:
         network.notes.append("The model's classes are not the data's, so it gets a new head.")
     dataset = _fit(problem, environment, network, dataset, is_stored=bool(stored))
     return Inputs(network, dataset, history, True, made_with, trains)
+
+
+def _load(problem: Problem, template: ModelTemplate, new_head: int | None = None, *, suggests: bool = True) -> Network:
+    try:
+        with concerning("model"):
+            return problem.load_network(template, new_head)
+    except InputError as error:
+        is_library_model = isinstance(template.model, str) and not template.model.lower().startswith(("python:", "mm:"))
+        if suggests and is_library_model and error.about == "weights" and template.weights:
+            error.fitting_models = problem.models_for(Path(template.weights))
+        if error.fitting_models:
+            error.args = (f"{error} They fit {' and '.join(error.fitting_models)}.",)
+        raise
 
 
 def _with_new_head(problem: Problem, stored: Network, own_model: Any, classes: int) -> Network:
@@ -134,21 +149,26 @@ def _fit(
             f"The input size is {height}x{width}, which suits the images' typical shape. "
             "Set preprocessing.input_size if the model will run at another size."
         )
-    network.preprocessing = network.preprocessing.overridden(overrides)
+    with concerning("preprocessing.mean"):
+        network.preprocessing = network.preprocessing.overridden(overrides)
     if problem.needs_whole_image:
         if overrides.resize not in (None, *problem.resizes()) or overrides.crop_pct not in (None, 1):
             valid = " or ".join(problem.resizes())
-            raise InputError(
-                f"The task '{problem.name}' needs whole images. Leave preprocessing's crop out: it can {valid}."
-            )
+            with concerning("preprocessing.resize"):
+                raise InputError(
+                    f"The task '{problem.name}' needs whole images. Leave preprocessing's crop out: it can {valid}."
+                )
         resize = network.preprocessing.resize if network.preprocessing.resize in problem.resizes() else "stretch"
         network.preprocessing = network.preprocessing.changed(resize=resize, crop_pct=1.0)
+    network.preprocessing.require_workable()
     if overrides.input_size and network.adapt_to_input_size():
         network.notes.append("The model's position embeddings are resampled to preprocessing.input_size.")
 
-    classes, known = problem.count_classes(network), environment.label_schema or network.label_schema
+    with concerning("model"):
+        classes, known = problem.count_classes(network), environment.label_schema or network.label_schema
     if has_labels(problem, dataset):
-        dataset = problem.match_labels(dataset, known, classes)
+        with concerning("data"):
+            dataset = problem.match_labels(dataset, known, classes)
     else:
         if problem.uses_labels and not (classes or known or dataset.label_schema.labels):
             raise InputError("The model does not say which classes it has. List them in a file for --labels.")

@@ -5,6 +5,7 @@ import io
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,7 @@ from otx_opt.entities.model import (
     ModelPrecision,
     OptimizationMethod,
 )
-from otx_opt.entities.report import Report
+from otx_opt.entities.report import Report, Subject
 from otx_opt.errors import InputError, first_line
 from otx_opt.files import atomic_path, write_with_parents
 from otx_opt.gate.model_store import ModelStore
@@ -120,6 +121,19 @@ def optimized_result(
     if others := {each.weights: each for each in parts if not (plain and each.weights == plain.weights)}:
         result.files[CANDIDATE_WEIGHTS] = compact_weights((key, store.weights(each)) for key, each in others.items())
     return result
+
+
+def subject_of(environment: TaskEnvironment, dataset: DatasetEntity) -> Subject:
+    """Files go by their names alone, since a report is passed around."""
+
+    def named(source: object) -> str | None:
+        if isinstance(source, str | Path):
+            return Path(source).resolve().name if Path(source).exists() else str(source)
+        return None if source is None else type(source).__name__
+
+    template, parent = environment.model_template, environment.model
+    model = " with ".join(filter(None, map(named, (template.model, template.weights or (parent and parent.folder)))))
+    return Subject(model=model or None, data=named(dataset.folder), date=datetime.now(UTC).replace(microsecond=0))
 
 
 def dense_result(

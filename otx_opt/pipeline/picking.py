@@ -9,43 +9,26 @@ from otx_opt.entities.labels import LabelSchemaEntity
 from otx_opt.entities.model import BASELINE_FOLDER, MANIFEST, ModelConfiguration, ModelEntity, ModelOptimizationType
 from otx_opt.entities.report import Candidate, Inspection, Report, figures_of
 from otx_opt.entities.schema import merged
-from otx_opt.errors import BudgetNotMet, InputError, unknown_name
+from otx_opt.errors import InputError
 from otx_opt.files import parse_yaml
 from otx_opt.gate.goal import Goal
-from otx_opt.gate.standings import UNFINISHED
 from otx_opt.network.compact import CANDIDATE_WEIGHTS, compact_weights
 from otx_opt.network.storage import has_module
 from otx_opt.network.stored_weights import StoredWeights
-from otx_opt.pipeline.conclusion import accepted_reason
 from otx_opt.pipeline.loading import RECIPE_FILE
 from otx_opt.pipeline.packaging import Result, config_text, modelinfo, read_unmet, report_files
+from otx_opt.report.choices import check_choice
+from otx_opt.report.outcome import outcome_of
 from otx_opt.runtimes.choice import RUNTIMES, kept_files
 
 
 def pick_candidate(source: ModelEntity | Path, name: str, max_drop: float | None) -> ModelEntity:
     parent, read = _open(source)
     report = Report.model_validate_json(read("report.json"))
-    kept = {each.name: each for each in report.candidates if each.kept}
-    if name not in kept:
-        raise InputError(unknown_name("kept candidate", name, kept) if kept else "This job kept no other candidates.")
-    if name == report.candidate and report.test:
-        raise BudgetNotMet(report.reason, report)
-
     config = parse_yaml(read("config.yaml").decode(), "config.yaml")
     changes = {} if max_drop is None else {"nncf_optimization.maximal_accuracy_degradation": max_drop}
     options = Hyperparameters.parse(merged({key: config.pop(key, {}) for key in Hyperparameters.model_fields}, changes))
-    chosen, goal = kept[name], Goal(options.budget, report.objective, None, report.further_budgets, report.budget_only)
-    if misses := goal.further_misses(chosen):
-        raise BudgetNotMet(f"{name} cannot be picked.{misses}")
-    if not goal.within_budget(chosen):
-        raise BudgetNotMet(
-            f"{name} has a drop of {chosen.worst_drop:.2f} measured and {chosen.expected_drop:.2f} expected, past the "
-            f"budget of {goal.budget:g}. To take it all the same, raise the budget with --max-drop."
-        )
-    if name == UNFINISHED:
-        raise BudgetNotMet("The recipe had not reached its target in this candidate.")
-    if not goal.fast_enough(chosen) and chosen.size_bytes >= report.baseline.size_bytes:
-        raise BudgetNotMet(f"{name} is neither measurably faster than the original nor smaller.")
+    goal, chosen = check_choice(report, name, max_drop), report.lineage(name)[-1]
 
     weights = StoredWeights(report, read, is_entity=parent is not None)
     own = weights.file("weights.pth") if parent else {}
@@ -54,8 +37,7 @@ def pick_candidate(source: ModelEntity | Path, name: str, max_drop: float | None
     state = weights.state(plain.weights)
     for each in report.candidates:
         each.within_budget, each.kept = goal.within_budget(each) and not each.details.borrowed, False
-    reason = accepted_reason(chosen, goal, has_labels=report.data.has_labels)
-    verdict = {"verdict": "accepted", "reason": reason, "budget": goal.budget}
+    verdict = {"verdict": "accepted", "budget": goal.budget}
     inspection = Inspection.model_validate_json(read(f"candidates/{name}/inspection.json"))
     report = Report.model_validate(
         dict(report)
@@ -64,6 +46,7 @@ def pick_candidate(source: ModelEntity | Path, name: str, max_drop: float | None
         | {"inspection": inspection, "test": None, "exports": [], "latency_target_ms": None}
         | {"plain_candidate": plain.name if stages else None}
     )
+    report.reason = outcome_of(report).reason
     report.notes = [*report.notes, f"{name} was picked from a finished search."]
 
     own_files = kept_files(runtime := RUNTIMES[report.runtime])

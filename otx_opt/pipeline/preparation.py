@@ -17,7 +17,7 @@ from otx_opt.data.splits import make_splits, shuffled
 from otx_opt.entities.dataset import DatasetEntity, Subset
 from otx_opt.entities.environment import OptimizationParameters, TaskEnvironment
 from otx_opt.entities.model import BASELINE_FOLDER, ModelEntity
-from otx_opt.errors import InputError, JobFailed
+from otx_opt.errors import InputError, JobFailed, concerning
 from otx_opt.exports.making import check_export_options
 from otx_opt.gate.evaluator import Evaluator
 from otx_opt.gate.gate import open_gate
@@ -46,6 +46,7 @@ from otx_opt.runtimes.openvino import CompiledModel
 from otx_opt.task.problem import Problem
 
 _EXPORT_CHECK_IMAGES = 8
+_REHEARSAL_IMAGES = 48
 # Each candidate is run on the unlabelled images that serve as evidence, so their number follows the input size.
 _EVIDENCE_PIXELS = 1000 * 224 * 224
 _EXPORT_TOLERANCE = 0.01
@@ -84,6 +85,8 @@ def open_job(
             confined=parameters.confined,
         )
         network, dataset = inputs.network, inputs.dataset
+        if is_rehearsal := mode == "rehearse":
+            dataset, further = replace(dataset, items=shuffled(dataset.items)[:_REHEARSAL_IMAGES]), []
         splits = make_splits(
             replace(dataset, items=dataset.items + further),
             options.job.seed,
@@ -111,7 +114,7 @@ def open_job(
             "multi_label": dataset.label_schema.multi_label,
             "preprocessing": network.preprocessing.model_dump(),
             "data": splits.fingerprint,
-            "model": _model_hash(problem, network),
+            "model": is_rehearsal or _model_hash(problem, network),
             "parent": environment.model and environment.model.id,
             "validation_fn": parameters.validation_fn and _identity_of(parameters.validation_fn),
             "machine": describe_machine(),  # INT8 scores and all timings hold for one kind only
@@ -136,10 +139,10 @@ def open_job(
             data.has_labels = is_labelled
             teacher = Teacher(lambda: job, _teacher(environment, dataset), shares_features=not network.edits.resized)
             job: Job = Job(problem, options, terms, data, network, network, control, workspace, teacher)
-            Scoring(problem, dataset.label_schema, options.job, job.metric)  # refuses unknown metrics
-            check_recipe(recipe, job)
-            for export in options.job.exports:
-                check_export_options(job, export)
+            _check_options(job, recipe)
+            if is_rehearsal:
+                yield job
+                return
             sample = shuffled([splits.validation[place] for place in splits.independent])
             sample += [item for item in splits.train if item.target is not None]
             evaluator = Evaluator(type(problem), data.loader, control)
@@ -152,6 +155,18 @@ def open_job(
             raise
         finally:
             workspace.release()
+
+
+def _check_options(job: Job, recipe: Recipe) -> None:
+    with concerning("job.metric"):
+        metric = job.metric
+    with concerning("job.budgets"):
+        Scoring(job.problem, job.data.label_schema, job.options.job, metric)
+    with concerning("recipe"):
+        check_recipe(recipe, job)
+    with concerning("job.exports"):
+        for export in job.options.job.exports:
+            check_export_options(job, export)
 
 
 def score_original(job: Job, parent: ModelEntity | None) -> None:
@@ -197,10 +212,14 @@ def check_export(job: Job) -> None:
 def _check_model(problem: Problem, network: Network, runtime: Runtime) -> None:
     graphs = [] if network.is_editable else stages_of(network.export())
     if any(node.get_type_name() in _QUANTIZED for graph in graphs for node in graph.get_ops()):
-        raise InputError("The model's file is already quantized. Give the float model that it was made from.")
+        with concerning("model"):
+            raise InputError("The model's file is already quantized. Give the float model that it was made from.")
     if not runtime.runs_ir and (not network.is_editable or "onnx" not in problem.export_formats):
         cause = "The task does not export to ONNX." if network.is_editable else " ".join(network.key_notes[-1:])
-        raise InputError(f"The runtime {runtime.name} needs a model that PyTorch can run. {cause} Leave --runtime out.")
+        with concerning("job.runtime"):
+            raise InputError(
+                f"The runtime {runtime.name} needs a model that PyTorch can run. {cause} Leave --runtime out."
+            )
 
 
 def _teacher(environment: TaskEnvironment, dataset: DatasetEntity) -> ov.Model | None:

@@ -11,6 +11,8 @@ from otx_opt.recipe.presets import choose_preset, read_preset
 from otx_opt.recipe.recipe import Recipe
 from otx_opt.recipe.variables import RecipeArgs, with_args
 
+_USUAL_TIME_LIMIT = 30 * 60
+
 
 def resolve_recipe(options: Hyperparameters, mode: str) -> Recipe:
     data = options.recipe
@@ -25,6 +27,11 @@ def resolve_recipe(options: Hyperparameters, mode: str) -> Recipe:
         command = "otx-opt run --mode train" if mode == "optimize" else "otx-opt optimize"
         raise InputError(f"The recipe '{recipe.options.name}' is for `{command}`.")
     return recipe
+
+
+def time_limit_of(options: Hyperparameters, recipe: Recipe) -> float | None:
+    """For optimizing. A recipe with an aim or a timeline of its own takes the time that it needs."""
+    return options.job.time_limit or (None if recipe.has_own_aim or recipe.timeline else _USUAL_TIME_LIMIT)
 
 
 def with_recipe(

@@ -1,5 +1,6 @@
 """report.html: one page that loads nothing."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -7,6 +8,8 @@ import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from otx_opt.entities.report import Report
+from otx_opt.report.choices import held_drop
+from otx_opt.report.outcome import outcome_of
 from otx_opt.report.pictures import Shown
 
 _TEMPLATES = Environment(
@@ -20,7 +23,7 @@ _TEMPLATES = Environment(
 
 @dataclass
 class Axis:
-    """Maps values to pixels, with round ticks."""
+    """Maps values to places on the page, with round ticks."""
 
     low: float
     high: float
@@ -34,7 +37,7 @@ class Axis:
     def ticks(self) -> list[float]:
         rough = (self.high - self.low) / 6
         step = min(step for step in 10 ** np.floor(np.log10(rough)) * np.array([1, 2, 5, 10]) if step >= rough)
-        return [round(float(tick), 6) for tick in np.arange(np.ceil(self.low / step) * step, self.high, step)]
+        return [round(float(tick), 6) for tick in np.arange(math.ceil(self.low / step) * step, self.high, step)]
 
 
 @dataclass
@@ -46,17 +49,18 @@ class Comparison:
 
 def render_html(report: Report, changed: Sequence[Comparison] = ()) -> str:
     better = 1 if report.higher_is_better else -1
-    points = [report.baseline, *report.candidates]
-    floor = report.baseline.score - better * report.budget
-    scores = [point.score for point in points] + ([floor] if 0 < floor < 100 else [])
-    margin = max(0.1 * (max(scores) - min(scores)), 0.3)
+    # A borrowed backbone is no result by itself. Far-off candidates stand at the edge, to leave room for the others.
+    results = [each for each in report.candidates if not each.details.borrowed]
+    drops = [0, *map(held_drop, results), *[report.budget] * (report.budget < 100)]
+    highest = min(max(drops), max(4 * report.budget, *(held_drop(each) for each in report.lineage()[-1:]), 1))
+    margin = max(0.12 * (highest - min(drops)), 0.1)
     return _TEMPLATES.get_template("report.html").render(
         report=report,
-        floor=floor,
+        outcome=outcome_of(report),
         better=better,
         changed=changed,
-        x=Axis(0, 1.12 * max(point.latency_ms for point in points), 56, 744),
-        y=Axis(min(scores) - margin, max(scores) + margin, 296, 12),
-        front=sorted((each for each in report.candidates if each.on_front), key=lambda each: each.latency_ms),
+        points=[(each, min(held_drop(each), highest)) for each in results],
+        x=Axis(0, 1.12 * max([1, *(each.speedup for each in results)]), 11, 98),
+        y=Axis(min(drops) - margin, highest + margin, 256, 20),
         classes=sorted(report.inspection.classes, key=lambda each: better * (each.optimized - each.baseline)),
     )

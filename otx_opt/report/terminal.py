@@ -5,11 +5,16 @@ from rich.table import Table
 from rich.text import Text
 
 from otx_opt.entities.report import Report
+from otx_opt.report.outcome import outcome_of
 
 
-def summary(report: Report) -> Group:
-    accepted = report.verdict == "accepted"
-    verdict = Text.assemble(("Accepted. ", "bold green") if accepted else ("Not met. ", "bold red"), report.reason)
+def summary(report: Report, folder: object = "FOLDER") -> Group:
+    accepted, outcome = report.verdict == "accepted", outcome_of(report)
+    verdict = Group(
+        Text.assemble((f"{outcome.heading}. ", "bold green" if accepted else "bold red"), outcome.sentence),
+        *[Text(outcome.statistics, "dim")] * bool(outcome.statistics),
+        *(Text(f"{each.text}: {each.command(folder)}", overflow="ignore", no_wrap=True) for each in outcome.next_steps),
+    )
     key_notes = [Text.assemble(("Note. ", "bold yellow"), note) for note in report.key_notes]
     before, after = report.baseline, report.optimized
     if after is None or report.drop_interval is None:

@@ -1,10 +1,18 @@
+import io
 import json
+import os
+import re
+import shlex
 import signal
 import subprocess
 from functools import partial
 
 import pytest
+import yaml
+from rich.console import Console
 
+import otx_opt
+from otx_opt.report.terminal import summary
 from tests.support import tiny
 from tests.support.tiny import cli
 
@@ -60,12 +68,59 @@ def test_config_repeats_a_job_without_library_noise(optimized, tmp_path):
     assert done.stdout.startswith("┏")
 
 
-def test_missed_budget_exits_3(job, tmp_path):
+def test_the_docs_ci_step_fails_on_a_missed_budget_whose_next_step_passes(job, tmp_path):
     (tmp_path / "once.yaml").write_text("stages: {only: {modifiers: {quantize: }}}")
-    done = cli(*job, "--recipe", tmp_path / "once.yaml", "--max-drop", 0, "--out", tmp_path / "out")
-    assert done.returncode == 3
-    assert "Not met" in done.stdout
-    assert not (tmp_path / "out/openvino.xml").exists()
+    (step,) = yaml.safe_load(
+        re.search(r"```yaml\n(.*?)```", (tiny.ROOT / "docs/pipelines.md").read_text(), re.DOTALL)[1]
+    )
+    own = shlex.join(tiny.command(*job, "--recipe", tmp_path / "once.yaml", "--max-drop", 0))
+    script = re.sub(r"otx-opt optimize .*--max-drop 1", lambda _: own, step["run"], flags=re.DOTALL)
+    environment = os.environ | {"PYTHONPATH": f"{tiny.ROOT}:{os.environ['PYTHONPATH']}"}
+    done = subprocess.run(["bash", "-e", "-c", script], cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert done.returncode == 3, done.stderr
+    assert not (tmp_path / "optimized/openvino.xml").exists()
+    report = otx_opt.Report(**json.loads((tmp_path / "result.json").read_text()))
+    assert report.reason in done.stdout
+
+    refused = cli("pick", tmp_path / "optimized", "int8", "--out", tmp_path / "picked", "--json", "--verbose")
+    assert (refused.returncode, json.loads(refused.stdout)["verdict"], "Traceback" in refused.stderr) == (
+        3,
+        "not_met",
+        True,
+    )
+    Console(file=(shown := io.StringIO()), width=40).print(summary(report, tmp_path / "optimized"), crop=False)
+    command = re.search(r"otx-opt (pick .*) NEW", shown.getvalue())[1].split()
+    assert json.loads(cli(*command, tmp_path / "picked", "--json").stdout)["verdict"] == "accepted"
+
+
+def test_export_prints_json(optimized, tmp_path):
+    done = cli("export", tiny.SPEC, "--weights", optimized.folder, "--out", tmp_path / "out", "--json")
+    assert (
+        json.loads(done.stdout).items()
+        >= {"verdict": "accepted", "name": "openvino-int8", "out": str(tmp_path / "out")}.items()
+    )
+
+
+def test_mlflow_records_the_options_the_candidates_and_the_result(job, tmp_path):
+    store = {
+        "MLFLOW_TRACKING_URI": f"sqlite:///{tmp_path}/mlflow.db",
+        "PYTHONPATH": f"{tiny.ROOT}:{os.environ['PYTHONPATH']}",
+    }
+    command = tiny.command(*job, "--logger", "mlflow", "--max-drop", 2, "--json", "--out", "out")
+    report = json.loads(subprocess.check_output(command, cwd=tmp_path, env=os.environ | store))
+    os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+    import mlflow
+
+    (run,) = (client := mlflow.MlflowClient(store["MLFLOW_TRACKING_URI"])).search_runs(["0"])
+    assert (run.info.status, run.data.tags["verdict"], run.data.tags["candidate.0"]) == ("FINISHED", "accepted", "int8")
+    assert (
+        run.data.params.items() >= {"model": tiny.SPEC, "nncf_optimization.maximal_accuracy_degradation": "2.0"}.items()
+    )
+    assert (run.data.metrics["speedup"], run.data.metrics["candidate.score"]) == (
+        report["speedup"],
+        report["optimized"]["score"],
+    )
+    assert "report.html" in [each.path for each in client.list_artifacts(run.info.run_id)]
 
 
 @pytest.mark.parametrize(

@@ -147,5 +147,5 @@ def test_report_page_is_self_contained_and_keeps_names_as_text(optimized):
     assert "&lt;script&gt;" in page
     assert not re.search(r"<script|src=|href=|url\(", page)
     assert set(re.findall(r'src="([^,]*)', optimized.get_data("report.html").decode())) == {"data:image/jpeg;base64"}
-    assert page.count("<circle") == len(report.candidates)
+    assert page.count("<circle") == len(report.candidates) + 1  # and the original
     assert report.environment["cpu"] in page

@@ -44,7 +44,7 @@ def test_harmful_layer_is_found_and_kept_in_float(model, data):
 
 def test_impossible_budget_tries_every_step_and_is_not_met(model, data, tmp_path):
     options = tiny.OPTIONS | {"learning_parameters.num_iters": 1, "pot_parameters.stat_subset_size": 20}
-    with pytest.raises(BudgetNotMet, match="No faster model keeps the budget") as raised:
+    with pytest.raises(BudgetNotMet, match=r"keeps the budget of 0 on the 60 .* may lose (?!0.00)") as raised:
         otx_opt.optimize(model, data, max_drop=0, options=options, out=tmp_path / "out")
     report = raised.value.report
     names = [candidate.name for candidate in report.candidates]

@@ -15,6 +15,7 @@ from torch import nn
 import otx_opt
 from otx_opt import BudgetNotMet, InputError, JobCancelled, OptimizationParameters
 from otx_opt.job import machine
+from otx_opt.report.outcome import outcome_of
 from otx_opt.report.terminal import summary
 from otx_opt.runtimes import timing
 from otx_opt.runtimes.base import Deployment
@@ -90,7 +91,7 @@ def as_fast(tmp_path_factory, data, weights):
 def test_an_original_that_is_as_fast_is_said_to_be_and_the_smaller_file_can_be_picked(as_fast):
     folder, report = as_fast
     assert report.reason.startswith("The original is already as fast on this CPU")
-    assert "`otx-opt pick` with int8" in report.reason
+    assert outcome_of(report).next_steps[-1].command("out") == "otx-opt pick out int8 --out NEW"
     picked = otx_opt.pick(folder, "int8").report
     assert "runs at 1.00x the original's speed" in picked.reason
     assert picked.optimized.size_bytes < picked.baseline.size_bytes / 2

@@ -56,7 +56,7 @@ def test_every_problem_is_reported_at_once():
         )
     assert "Did you mean 'nncf_optimization.enable_pruning'" in str(raised.value)
     assert "Did you mean 'preprocessing.input_size'" in str(raised.value)
-    assert "job.time_limit: Input should be a duration such as 90s" in str(raised.value)
+    assert "job.time_limit: it should be a duration such as 90s" in str(raised.value)
 
 
 @pytest.mark.parametrize(
