@@ -86,7 +86,8 @@ def listing(data: Path, out: Path) -> None:
     flags = ("--no-worker", "--allow-folder", data)
     with Server(out / "few", *flags) as few, Server(out / "many", *flags) as many:
         for server, count in ((few, 100), (many, 10_000)):
-            first = server.client.cancel(server.client.submit(model="timm:resnet18", dataset=str(data / "flowers")).id)
+            inputs = {"weights": str(data / "flowers-resnet18.safetensors"), "dataset": str(data / "flowers")}
+            first = server.client.cancel(server.client.submit(model="timm:resnet18", **inputs).id)
             with closing(sqlite3.connect(server.folder / "service.sqlite")) as database, database:
                 names = [f'"{column[1]}"' for column in database.execute("PRAGMA table_info(otx_opt_jobs)")][2:]
                 columns = ", ".join(names)

@@ -12,7 +12,7 @@ from pydantic.json_schema import models_json_schema
 
 from otx_opt_api.guard import DOCS_ASSETS, Guard
 from otx_opt_api.problems import answer_errors_as_problems, documented
-from otx_opt_api.routes import artifacts, jobs, monitoring, options, page, predictions, uploads
+from otx_opt_api.routes import artifacts, jobs, monitoring, options, page, predictions, results, uploads
 from otx_opt_api.schemas import Event, Problem
 from otx_opt_api.service import Service
 
@@ -31,13 +31,13 @@ def create_app(service: Service, tokens: Sequence[str]) -> FastAPI:
     app.state.service = service
     # `Guard` checks the token. This only tells the OpenAPI page about it.
     guarded = APIRouter(dependencies=[Depends(HTTPBearer(auto_error=False))], responses=documented(401, 413, 422, 503))
-    for routes in (uploads, jobs, artifacts, predictions, options):
+    for routes in (uploads, jobs, results, artifacts, predictions, options):
         guarded.include_router(routes.router, prefix="/v1")
     guarded.include_router(monitoring.router)
     app.include_router(guarded)
     app.include_router(monitoring.public)
     app.include_router(page.router)
-    app.add_middleware(Guard, tokens=tokens, limits=service.settings.limits)
+    app.add_middleware(Guard, operators=tokens, named=service.tokens, limits=service.settings.limits)
     app.add_middleware(monitoring.Timed)
     answer_errors_as_problems(app)
     _document_problems_and_events(app)

@@ -24,12 +24,12 @@ from otx_opt_api.schemas import (
     Event,
     Job,
     JobSummary,
-    Page,
     Problem,
     Weights,
 )
 
 _PATIENCE_SECONDS = 120
+_UNHURRIED = httpx.Timeout(60, read=None)  # the server opens every image, or loads the model, before it answers
 
 
 class ServiceError(OtxOptError):
@@ -55,11 +55,11 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self._http.close()
 
-    def upload_dataset(self, path: str | Path, task: str = "classification") -> Dataset:
-        """Takes a folder, or a zip or tar file."""
+    def upload_dataset(self, path: str | Path, task: str | None = None) -> Dataset:
+        """Takes a folder, or a zip or tar file. Without `task`, it is read for the one that it fits."""
         path = Path(path)
         with _zipped(_files_under(path)) if path.is_dir() else _opened(path) as file:
-            return Dataset(**self._upload("/datasets", path.resolve().name, file, {"task": task}))
+            return Dataset(**self._upload("/datasets", path.resolve().name, file, {"task": task} if task else {}))
 
     def upload_weights(self, path: str | Path) -> Weights:
         """Of an IR, takes the .xml file, and any metadata.yaml beside it goes along."""
@@ -67,6 +67,12 @@ class Client:
         parts = {each.name: each for each in (path, path.with_suffix(".bin"), *path.parent.glob("metadata.yaml"))}
         with _zipped(parts) if path.suffix.lower() == ".xml" else _opened(path) as file:
             return Weights(**self._upload("/weights", path.name, file, {}))
+
+    def datasets(self) -> Iterator[Dataset]:
+        return self._all("/datasets", Dataset)
+
+    def weights(self) -> Iterator[Weights]:
+        return self._all("/weights", Weights)
 
     def delete_dataset(self, dataset_id: str) -> None:
         self._call("DELETE", f"/datasets/{_checked(dataset_id)}")
@@ -78,20 +84,14 @@ class Client:
         """`fields` are those of `JobRequest`."""
         request = {key: value for key, value in fields.items() if value is not None} | {"dataset": dataset}
         headers = {"Idempotency-Key": idempotency_key} if idempotency_key else {}
-        return Job(**self._call("POST", "/jobs", json=request, headers=headers).json())
+        return Job(**self._call("POST", "/jobs", json=request, headers=headers, timeout=_UNHURRIED).json())
 
     def job(self, job_id: str) -> Job:
         return Job(**self._call("GET", _job_path(job_id)).json())
 
     def jobs(self, state: str | None = None) -> Iterator[JobSummary]:
         """Newest first."""
-        query: dict[str, Any] = {"state": str(state)} if state else {}
-        while True:
-            page = Page[JobSummary](**self._call("GET", "/jobs", params=query).json())
-            yield from page.items
-            if page.next_cursor is None:
-                return
-            query["cursor"] = page.next_cursor
+        return self._all("/jobs", JobSummary, **({"state": str(state)} if state else {}))
 
     def events(self, job_id: str, after: int = 0) -> Iterator[Event]:
         """Until the job has ended. It outlasts a restart of the service, and misses nothing."""
@@ -126,6 +126,15 @@ class Client:
     def resume(self, job_id: str) -> Job:
         return Job(**self._call("POST", _job_path(job_id, "/resume")).json())
 
+    def pick(self, job_id: str, candidate: str, max_drop: float | None = None) -> Job:
+        return Job(
+            **self._call("POST", _job_path(job_id, "/pick"), json={"candidate": candidate, "max_drop": max_drop}).json()
+        )
+
+    def export(self, job_id: str, **options: Any) -> Job:
+        """`options` are those of `otx_opt.export`, such as `format`. The new job's files are the export's."""
+        return Job(**self._call("POST", _job_path(job_id, "/exports"), json=options).json())
+
     def delete(self, job_id: str) -> None:
         self._call("DELETE", _job_path(job_id))
 
@@ -135,21 +144,28 @@ class Client:
     def artifacts(self, job_id: str) -> list[Artifact]:
         return [Artifact(**each) for each in self._call("GET", _job_path(job_id, "/artifacts")).json()]
 
-    def download(self, job_id: str, out: str | Path) -> None:
-        """Writes the job's files as a new folder, in one step."""
+    def download(self, job_id: str, out: str | Path, *, model_only: bool = False) -> None:
+        """Writes the job's files as a new folder, in one step. `model_only` takes just what deploying needs."""
         check_new_folder(Path(out))
         with tempfile.TemporaryFile() as bundle:
-            with self._stream("GET", _job_path(job_id, "/bundle")) as response:
+            with self._stream("GET", _job_path(job_id, "/model" if model_only else "/bundle")) as response:
                 bundle.writelines(response.iter_bytes())
             with zipfile.ZipFile(bundle) as archive, atomic_path(Path(out).resolve()) as staging:
                 staging.mkdir()
                 archive.extractall(staging)
 
+    def _all(self, path: str, kind: Any, **query: Any) -> Iterator[Any]:
+        while True:
+            page = self._call("GET", path, params=query).json()
+            yield from (kind(**each) for each in page["items"])
+            if page["next_cursor"] is None:
+                return
+            query["cursor"] = page["next_cursor"]
+
     def _upload(self, path: str, name: str, file: IO[bytes], fields: dict[str, str]) -> dict[str, Any]:
         # A refusal in the middle of a long upload would arrive only as a broken connection.
         self._call("GET", path, params={"limit": 1})
-        unhurried = httpx.Timeout(60, read=None)  # the server opens every image before it answers
-        return self._call("POST", path, files={"file": (name, file)}, data=fields, timeout=unhurried).json()
+        return self._call("POST", path, files={"file": (name, file)}, data=fields, timeout=_UNHURRIED).json()
 
     def _call(self, method: str, path: str, **options: Any) -> httpx.Response:
         with self._stream(method, path, **options) as response:
@@ -179,14 +195,10 @@ def _job_path(job_id: str, ending: str = "") -> str:
 
 
 def _files_under(folder: Path) -> dict[str, Path]:
-    """Hidden files are not part of any dataset, and may be private."""
-    files = {}
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        folders[:] = [name for name in folders if not name.startswith(".")]
-        # A class with no images still has its place in the order.
-        for path in (Path(parent, name) for name in folders + names if not name.startswith(".")):
-            files[path.relative_to(folder).as_posix()] = path
-    return files
+    """Hidden files may be private, and stay behind. A class with no images still has its place in the order."""
+    from otx_opt.data.folder import files_under
+
+    return {path.relative_to(folder).as_posix(): path for path in files_under(folder, with_folders=True)}
 
 
 def _opened(path: Path) -> IO[bytes]:

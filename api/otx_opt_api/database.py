@@ -16,7 +16,7 @@ from otx_opt.errors import InputError, first_line
 from otx_opt.files import atomic_path
 from otx_opt_api.settings import Settings
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _RESERVE_BYTES = 8 * 2**20
 _METADATA = sa.MetaData()
 _Serial = sa.BigInteger().with_variant(sa.Integer, "sqlite")
@@ -55,6 +55,11 @@ jobs = sa.Table(
     sa.Column("created_at", sa.Text, nullable=False),
     sa.Column("started_at", sa.Text),
     sa.Column("finished_at", sa.Text),
+    sa.Column("facts", sa.JSON, comment="Its name, its owner, and what a list shows of it"),
+    sa.Column("seconds", sa.Double, comment="That it ran for, before this turn"),
+    sa.Column("running_since", sa.Double, comment="Unix time, while it runs"),
+    sa.Column("speedup", sa.Double),
+    sa.Column("drop", sa.Double),
     sa.Index("otx_opt_jobs_by_state", "state", "number"),
     sqlite_autoincrement=True,
 )
@@ -66,6 +71,13 @@ events = sa.Table(
     sa.Column("content", sa.JSON, nullable=False),
     sa.Index("otx_opt_events_by_job", "job", "number"),
     sqlite_autoincrement=True,
+)
+tokens = sa.Table(
+    "otx_opt_tokens",
+    _METADATA,
+    sa.Column("name", sa.Text, primary_key=True),
+    sa.Column("digest", sa.Text, nullable=False, unique=True),
+    sa.Column("created_at", sa.Text, nullable=False),
 )
 workers = sa.Table(
     "otx_opt_workers",
@@ -99,11 +111,17 @@ def open_database(settings: Settings) -> sa.Engine:
             if not settings.database_url:
                 connection.exec_driver_sql("PRAGMA journal_mode=WAL")  # readers never wait for a writer
             _format.create(connection, checkfirst=True)
-            if (version := connection.scalar(sa.select(_format.c.version))) not in (None, FORMAT_VERSION):
+            if (version := connection.scalar(sa.select(_format.c.version))) not in (None, 1, FORMAT_VERSION):
                 raise InputError(
-                    f"The service's data has format version {version}, and this release reads version "
+                    f"The service's data has format version {version}, and this release reads up to "
                     f"{FORMAT_VERSION}. Upgrade otx-opt."
                 )
+            if version == 1:
+                from otx_opt_api.migration import from_version_1
+
+                # First, since SQLite begins its transaction only with a change of rows.
+                connection.execute(_format.update().values(version=FORMAT_VERSION))
+                from_version_1(connection, settings)
             _METADATA.create_all(connection)
             if version is None:
                 connection.execute(_format.insert().values(version=FORMAT_VERSION))

@@ -7,14 +7,18 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from filelock import FileLock
+from sqlalchemy.exc import SQLAlchemyError
+from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from otx_opt.errors import InputError
 from otx_opt.files import atomic_path
-from otx_opt_api.problems import problem_response
+from otx_opt_api.problems import no_database, problem_response
+from otx_opt_api.schemas import OPERATOR
 from otx_opt_api.settings import Limits
+from otx_opt_api.tokens import Tokens
 
 DOCS_ASSETS, WEB_PAGE = "/static", "/page"
 _OPEN_PATHS = ("/", "/healthz", "/docs", "/openapi.json")
@@ -38,19 +42,34 @@ def operators_token(data_dir: Path) -> str:
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, tokens: Sequence[str], limits: Limits) -> None:
-        self._app, self._tokens, self._limits = app, [token.encode() for token in tokens], limits
+    def __init__(self, app: ASGIApp, operators: Sequence[str], named: Tokens, limits: Limits) -> None:
+        self._app, self._operators, self._named, self._limits = (
+            app,
+            [each.encode() for each in operators],
+            named,
+            limits,
+        )
+
+    async def _owner(self, headers: Headers) -> str | None:
+        scheme, _, given = headers.get("authorization", "").partition(" ")
+        if scheme.lower() != "bearer" or not (offered := given.strip().encode("latin-1")):
+            return None
+        if any(secrets.compare_digest(offered, token) for token in self._operators):
+            return OPERATOR
+        return await run_in_threadpool(self._named.owner_of, offered)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         path, headers = scope["path"], Headers(scope=scope)
-        scheme, _, given = headers.get("authorization", "").partition(" ")
-        offered = given.strip().encode("latin-1")
-        known = scheme.lower() == "bearer" and any(secrets.compare_digest(offered, token) for token in self._tokens)
-        if not (known or path in _OPEN_PATHS or path.startswith((f"{DOCS_ASSETS}/", f"{WEB_PAGE}/"))):
-            advice = "The token is missing or wrong. Send the header 'Authorization: Bearer TOKEN'."
-            return await problem_response(401, advice, headers={"WWW-Authenticate": "Bearer"})(scope, receive, send)
+        if path not in _OPEN_PATHS and not path.startswith((f"{DOCS_ASSETS}/", f"{WEB_PAGE}/")):
+            try:
+                owner = scope.setdefault("state", {})["owner"] = await self._owner(headers)
+            except SQLAlchemyError:
+                return await no_database()(scope, receive, send)
+            if not owner:
+                advice = "The token is missing, wrong or revoked. Send the header 'Authorization: Bearer TOKEN'."
+                return await problem_response(401, advice, headers={"WWW-Authenticate": "Bearer"})(scope, receive, send)
 
         name = "image_bytes" if path.endswith("/predictions") else "json_bytes"
         name = "upload_bytes" if path in _UPLOAD_PATHS else name

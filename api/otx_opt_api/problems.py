@@ -11,13 +11,8 @@ from sqlalchemy.exc import OperationalError
 from sqlalchemy.exc import TimeoutError as NoFreeConnection
 from starlette.exceptions import HTTPException
 
-from otx_opt_api.schemas import PROBLEM_MEDIA_TYPE, FieldProblem, Problem
-
-
-class Invalid(HTTPException):
-    def __init__(self, errors: Sequence[FieldProblem]) -> None:
-        super().__init__(422, "\n".join(error.message for error in errors))
-        self.errors = list(errors)
+from otx_opt.entities.schema import plain_reason
+from otx_opt_api.schemas import PROBLEM_MEDIA_TYPE, FieldProblem, Invalid, Problem
 
 
 def problem_response(
@@ -25,6 +20,10 @@ def problem_response(
 ) -> Response:
     problem = Problem(title=HTTPStatus(status).phrase, status=status, detail=detail, errors=list(errors))
     return Response(problem.model_dump_json(), status, headers, PROBLEM_MEDIA_TYPE)
+
+
+def no_database() -> Response:
+    return problem_response(503, "The database cannot be reached or written to.", headers={"Retry-After": "5"})
 
 
 def documented(*statuses: int) -> dict[int | str, dict[str, Any]]:
@@ -48,15 +47,18 @@ def answer_errors_as_problems(app: FastAPI) -> None:
                 field="body", message=f"The body is not valid JSON: {each['ctx']['error']} at character {place}."
             )
             if each["type"] == "json_invalid"
-            else FieldProblem(field=place, message=f"{place}: {each['msg']}.")
+            else FieldProblem(
+                field=place,
+                message=f"{place} is required." if each["type"] == "missing" else f"{place}: {plain_reason(each)}.",
+            )
             for place, each in found
         ]
         return await refused(request, Invalid(errors))
 
     @app.exception_handler(OperationalError)
     @app.exception_handler(NoFreeConnection)
-    async def no_database(_: Request, __: Exception) -> Response:
-        return problem_response(503, "The database cannot be reached or written to.", headers={"Retry-After": "5"})
+    async def cut_off(_: Request, __: Exception) -> Response:
+        return no_database()
 
     @app.exception_handler(Exception)
     async def failed(_: Request, error: Exception) -> Response:

@@ -11,6 +11,8 @@ from typing import IO, Any
 
 from starlette.exceptions import HTTPException
 
+from otx_opt_api.schemas import FieldProblem, Invalid
+
 _SECRETS = ("OTX_OPT_TOKEN", "OTX_OPT_DATABASE_URL", "PGPASSWORD")
 _READING_SECONDS = 2 * 3600
 
@@ -25,17 +27,20 @@ def child_environment() -> dict[str, str]:
     return quiet | {name: value for name, value in os.environ.items() if name not in _SECRETS}
 
 
-def read_in_child(module: str, file: IO[bytes], arguments: list[str]) -> dict[str, Any]:
+def read_in_child(
+    module: str, arguments: list[str], file: IO[bytes] | bytes = b"", seconds: float = _READING_SECONDS
+) -> dict[str, Any]:
     """A user's file is read in a process of its own, since that needs torch or OpenVINO, which it may crash."""
-    file.flush()
-    file.seek(0)
-    command = child_command(module, *arguments)
+    if not isinstance(file, bytes):
+        file.flush()
+        file.seek(0)
+    given: dict[str, Any] = {"input": file} if isinstance(file, bytes) else {"stdin": file}
     try:
         done = subprocess.run(
-            command, stdin=file, capture_output=True, env=child_environment(), timeout=_READING_SECONDS
+            child_command(module, *arguments), **given, capture_output=True, env=child_environment(), timeout=seconds
         )
     except subprocess.TimeoutExpired as error:
-        raise HTTPException(413, f"Reading this file took more than {_READING_SECONDS // 3600} hours.") from error
+        raise HTTPException(413, f"Reading this file took more than {seconds / 60:.0f} minutes.") from error
     if done.returncode:
         logging.getLogger("otx_opt_api").error(
             "%s ended with status %d: %s", module, done.returncode, done.stderr[-2000:]
@@ -43,6 +48,8 @@ def read_in_child(module: str, file: IO[bytes], arguments: list[str]) -> dict[st
         raise HTTPException(422, "Reading this file crashed. It is damaged, or too large for the server's memory.")
     found = json.loads(done.stdout.splitlines()[-1])
     if "refusal" in found:
+        if "field" in found:
+            raise Invalid([FieldProblem(message=found["refusal"], **found)])
         raise HTTPException(found["status"], found["refusal"])
     return found
 
@@ -52,10 +59,3 @@ def give_way() -> None:
     os.nice(10)
     with suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
-
-
-def without_paths(text: str, folders: dict[Path, str]) -> str:
-    """Users know their files by the names that they gave them."""
-    for folder, name in folders.items():
-        text = text.replace(f"{folder}/", "").replace(str(folder), name)
-    return text.encode(errors="replace").decode().replace("\0", "")

@@ -1,18 +1,23 @@
 """What requests and answers hold. The server and the client share these."""
 
+from collections.abc import Sequence
 from datetime import datetime
 from enum import StrEnum
 from typing import Annotated, Any, Generic, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
+from starlette.exceptions import HTTPException
 
 from otx_opt.entities.hyperparameters import Duration, Hyperparameters
 from otx_opt.entities.report import Report
 from otx_opt.entities.schema import Options
+from otx_opt.report.outcome import Outcome
 
 T = TypeVar("T")
 PROBLEM_MEDIA_TYPE = "application/problem+json"
 ID_PATTERN = r"^[0-9a-f]{32}$"
+OPERATOR = "operator"
+"""Whoever has the service's own token, or its link."""
 WORKER_LABEL_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.=-]{0,62}$"
 
 
@@ -30,8 +35,10 @@ WITH_FILES = (State.SUCCEEDED, State.NOT_MET)
 
 
 class JobRequest(Options):
+    name: str | None = Field(None, max_length=100)
+    """To tell it from other jobs."""
     task: str = "classification"
-    """If left out, that of an uploaded model whose metadata names one."""
+    """If left out, that of the model where it names one, or else of the uploaded dataset."""
     model: str | None = Field(None, examples=["timm:resnet18.a1_in1k"])
     """A timm:, torchvision:, smp: or hf: spec, or a succeeded job's id. Not needed for ONNX or IR weights."""
     weights: str | None = None
@@ -55,6 +62,12 @@ class JobRequest(Options):
     """Only a worker with this label may run the job."""
 
 
+class PickRequest(Options):
+    candidate: str = Field(max_length=500)
+    max_drop: float | None = Field(None, ge=0, le=100)
+    """In place of the job's budget."""
+
+
 class Answer(BaseModel):
     model_config = ConfigDict(use_attribute_docstrings=True)
 
@@ -64,6 +77,7 @@ class Upload(Answer):
     name: str
     size_bytes: int
     created_at: datetime
+    owner: str = OPERATOR
 
 
 class Dataset(Upload):
@@ -84,7 +98,25 @@ class Weights(Upload):
     """The one that an ONNX or IR file's metadata names."""
 
 
-class JobSummary(Answer):
+class JobFacts(Answer):
+    """What is known of a job once it is queued."""
+
+    name: str | None = None
+    owner: str = OPERATOR
+    """The name of the token that started it."""
+    kind: Literal["optimize", "pick", "export"] = "optimize"
+    parent: str | None = None
+    """The job that it picks from or exports."""
+    model_name: str = ""
+    dataset_name: str = ""
+    preset: str | None = None
+    """Or the recipe's name."""
+    budget: float | None = None
+    time_limit: float | None = None
+    """In seconds."""
+
+
+class JobSummary(JobFacts):
     id: str
     state: State
     progress: float
@@ -100,11 +132,18 @@ class JobSummary(Answer):
     created_at: datetime
     started_at: datetime | None
     finished_at: datetime | None
+    seconds: float = 0
+    """That it has run for."""
+    speedup: float | None = None
+    drop: float | None = None
+    """Of the result or, under `not_met`, of the nearest candidate."""
 
 
 class Job(JobSummary):
     request: dict[str, Any]
     report: Report | None = None
+    outcome: Outcome | None = None
+    """The report in plain words, with the next steps."""
 
 
 class Event(Answer):
@@ -133,6 +172,17 @@ class Artifact(Answer):
     size_bytes: int
 
 
+class Export(Answer):
+    name: str
+    job: str
+    """Whose `/model` has it: the job itself, with `?export=NAME`, or one that was started for it."""
+    state: State
+    error: str | None = None
+    runtime: str | None = None
+    drop: float | None = None
+    size_bytes: int | None = None
+
+
 class Prediction(Answer):
     caption: str
     picture: str | None
@@ -147,6 +197,9 @@ class Predictions(Answer):
 class Task(Answer):
     name: str
     description: str
+    resizes: list[str] = []
+    """The ways that its images may be brought to the input size."""
+    export_formats: list[str] = []
     options_schema: dict[str, Any]
     """The JSON schema of a job's `hyperparameters`."""
 
@@ -162,6 +215,8 @@ class Preset(Answer):
 class FieldProblem(Answer):
     field: str
     message: str
+    suggestions: list[dict[str, str]] = Field([], exclude_if=lambda value: not value)
+    """Each has fields of the request, with values that would probably fit."""
 
 
 class Problem(Answer):
@@ -172,3 +227,15 @@ class Problem(Answer):
     status: int
     detail: str
     errors: list[FieldProblem] = []
+
+
+class Invalid(HTTPException):
+    """Is answered with a 422."""
+
+    def __init__(self, errors: Sequence[FieldProblem]) -> None:
+        super().__init__(422, "\n".join(error.message for error in errors))
+        self.errors = list(errors)
+
+    @classmethod
+    def of(cls, field: str, message: str) -> "Invalid":
+        return cls([FieldProblem(field=field, message=message)])

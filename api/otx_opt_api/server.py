@@ -8,6 +8,7 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
+from datetime import timedelta
 
 from otx_opt.errors import InputError
 from otx_opt_api.database import open_database
@@ -22,6 +23,7 @@ def serve(settings: Settings, host: str, port: int, worker_labels: Sequence[str]
 
     from otx_opt_api.app import create_app
     from otx_opt_api.guard import operators_token
+    from otx_opt_api.retention import sweep_in_background
     from otx_opt_api.service import Service
 
     _start_logging()
@@ -36,6 +38,8 @@ def serve(settings: Settings, host: str, port: int, worker_labels: Sequence[str]
     key = secrets.token_urlsafe(32)
     app = create_app(service, [operators_token(settings.data_dir), key])
     service.catalog.prepare_in_background()
+    if settings.keep_days:
+        sweep_in_background(service, timedelta(settings.keep_days))
     config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=2)
     worker = nullcontext() if worker_labels is None else Worker(settings, service.engine, service.jobs, worker_labels)
     with suppress(KeyboardInterrupt), worker:

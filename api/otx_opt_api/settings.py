@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from pydantic import PositiveInt
+from pydantic import BaseModel, PositiveInt
 
 from otx_opt.entities.schema import Options
 
@@ -18,6 +18,18 @@ class Limits(Options):
     queued_jobs: PositiveInt = 1000
 
 
+class Inspection(BaseModel):
+    """What the process that reads an upload is told."""
+
+    kind: str
+    folder: Path
+    name: str
+    limits: Limits
+    task: str = ""
+    or_its_own: bool = False
+    """A dataset that cannot be read for `task` is read for the one that it fits."""
+
+
 @dataclass(frozen=True)
 class Settings:
     data_dir: Path
@@ -26,6 +38,8 @@ class Settings:
     allowed_folders: tuple[Path, ...] = ()
     """Where requests may name datasets and weights by path."""
     limits: Limits = field(default_factory=Limits)
+    keep_days: float | None = None
+    """How long ended jobs and unused uploads stay. None is for ever."""
 
     @property
     def incoming(self) -> Path:
@@ -43,6 +57,9 @@ class Settings:
 
     def result_folder(self, job_id: str) -> Path:
         return self.job_folder(job_id) / "result"
+
+    def companions_folder(self, job_id: str) -> Path:
+        return self.job_folder(job_id) / "companions"
 
     def log_file(self, job_id: str) -> Path:
         return self.job_folder(job_id) / "log.txt"

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from PIL import Image
 
 import otx_opt
 from benchmarks import agreement
@@ -19,7 +20,8 @@ from otx_opt.plugins import TASKS
 from otx_opt_tasks.classification import ClassificationTask
 from otx_opt_tasks.detection import DetectionTask
 from otx_opt_tasks.detection.metrics import MAP
-from tests.support import tasks, tiny
+from tests.support import shapes, tasks, tiny
+from tests.support.service import Server
 from tests.support.tiny import cli
 
 pytestmark = pytest.mark.real_data
@@ -258,3 +260,32 @@ def test_weights_come_from_the_hub(tmp_path):
 def test_ultralytics_exports_score_as_in_its_own_validator(name, score):
     found = otx_opt.evaluate(DATA / f"yolo/{name}_openvino_model", DATA / "coco")
     assert found["score"] == pytest.approx(score, abs=0.5)
+
+
+@pytest.mark.parametrize("kind", ["hf", "yolo"])
+def test_a_job_over_http_from_upload_to_its_own_script(kind, tmp_path):
+    with Server(tmp_path / "service") as server:
+        if kind == "hf":
+            photos = sorted(DATA.glob("flowers/val/*/*.jpg"))[::8]
+            request = {"model": "hf:microsoft/resnet-50", "hyperparameters": {"pot_parameters.stat_subset_size": 32}}
+            for photo in photos:
+                shapes.save(Image.open(photo), tmp_path / "photos" / photo.name)
+            request["dataset"] = server.client.upload_dataset(tmp_path / "photos").id
+        else:
+            photos = sorted(DATA.glob("coco/val2017/*.jpg"))
+            (model,) = DATA.glob("yolo/yolo11n_openvino_model/*.xml")
+            request = {
+                "weights": server.client.upload_weights(model).id,
+                "dataset": server.client.upload_dataset(DATA / "coco").id,
+            }
+            request["hyperparameters"] = {"recipe.stages.padding.when": "never", "job.original_interface": False}
+        request["hyperparameters"]["nncf_optimization.maximal_accuracy_degradation"] = 50
+        job = server.client.wait(server.client.submit(**request).id)
+        assert job.state == "succeeded", job.error
+        server.client.download(job.id, tmp_path / "model", model_only=True)
+    answers = tiny.by_its_own_script(tmp_path / "model", photos[:8])
+    if kind == "hf":
+        assert Counter(each["label"] for each in answers).most_common(1)[0][0] == "daisy"
+    else:
+        assert (job.task, job.report.baseline.score) == ("detection", pytest.approx(44.2, abs=0.5))
+        assert answers[0]["objects"]

@@ -71,6 +71,18 @@ def test_the_services_data_with_a_finished_job_and_a_waiting_one(tmp_path):
         (dataset,) = server.http.get("/v1/datasets").json()["items"]
         (weights,) = server.http.get("/v1/weights").json()["items"]
         assert (dataset["classes"], weights["format"]) == (tiny.CLASSES, "openvino")
+        assert (finished.owner, finished.dataset_name, finished.model_name) == (
+            "operator",
+            dataset["name"],
+            weights["name"],
+        )
+        assert (finished.speedup, waiting.preset) == (
+            server.client.job(finished.id).report.speedup,
+            "nncf_quantization",
+        )
+        server.client.download(finished.id, tmp_path / "alone", model_only=True)
+        photo = next((tmp_path / "service/uploads").glob("*/val/green/*"))
+        assert tiny.by_its_own_script(tmp_path / "alone", [photo])[0]["label"] == "green"
         assert [each.state for each in server.client.events(finished.id)][-1] == "succeeded"
         assert "Calibrating" in server.client.log(finished.id)
         server.client.download(finished.id, tmp_path / "model")
@@ -78,3 +90,14 @@ def test_the_services_data_with_a_finished_job_and_a_waiting_one(tmp_path):
         assert (
             server.client.wait(waiting.id).report.baseline.score == server.client.job(finished.id).report.baseline.score
         )
+
+
+def test_the_services_data_with_a_token_and_a_picked_job(tmp_path):
+    with Server(unpacked("service-2.zip", tmp_path / "service"), "--no-worker") as server:
+        picked, missed = server.client.jobs()
+        assert (missed.name, missed.owner, missed.state) == ("Strict", "ci", "not_met")
+        assert (picked.kind, picked.parent, picked.state) == ("pick", missed.id, "succeeded")
+        assert server.client.job(missed.id).outcome.next_steps[0].pick.max_drop == picked.budget
+        server.client.download(picked.id, tmp_path / "model")
+        assert otx_opt.load_module(tmp_path / "model")(torch.zeros(1, 3, 16, 16)).shape == (1, 3)
+        assert tiny.cli("tokens", "list", "--data-dir", server.folder).stdout.endswith("ci\n")

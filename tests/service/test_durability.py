@@ -86,6 +86,8 @@ def test_jobs_run_one_at_a_time_in_order_and_a_cancel_makes_room(server, quick):
     assert (server.client.job(third).state, server.log_of(skipped)) == ("queued", "")
     for each in (third, second):
         server.client.cancel(each)
+    until(lambda: not processes_of(second))
+    assert "Traceback" not in server.log.read_text() + server.log_of(first)
 
 
 @pytest.mark.parametrize(("death", "cause"), [(signal.SIGKILL, "out of memory"), (signal.SIGSEGV, "SIGSEGV")])

@@ -40,6 +40,28 @@ def test_the_bundle_is_a_model_entity(server, finished, data, tmp_path):
     assert "Calibrating" in server.client.log(finished.id)
 
 
+def test_a_job_and_its_report_name_what_it_was_about(finished, data):
+    assert (finished.model_name, finished.dataset_name) == (f"{MODEL} with trained.safetensors", data.name)
+    assert (finished.report.subject.model, finished.report.subject.data) == (finished.model_name, data.name)
+    assert (finished.preset, finished.budget, finished.speedup) == ("nncf_quantization", 10, finished.report.speedup)
+    assert finished.report.seconds < finished.seconds < finished.time_limit == 1800
+
+
+def test_the_model_alone_runs_by_its_own_script(server, finished, data, tmp_path):
+    server.client.download(finished.id, tmp_path / "model", model_only=True)
+    assert files_of(tmp_path / "model").keys() == {
+        "openvino.xml",
+        "openvino.bin",
+        "predict.py",
+        "export.json",
+        "labels.txt",
+    }
+    images = sorted(data.glob("val/*/*.png"))
+    answers = tiny.by_its_own_script(tmp_path / "model", images)
+    right = [each["label"] == image.parent.name for each, image in zip(answers, images, strict=True)]
+    assert 100 * sum(right) / len(right) == pytest.approx(finished.report.optimized.score)
+
+
 def test_events_tell_the_whole_story_and_resume(server, finished):
     events = list(server.client.events(finished.id))
     assert [each.state for each in events if each.kind == "state"] == ["queued", "running", "succeeded"]
@@ -68,6 +90,12 @@ def test_a_job_starts_from_an_earlier_one_and_may_miss_its_budget(server, finish
     assert job.report.baseline.score == finished.report.baseline.score
     names = {each.name for each in server.client.artifacts(job.id)}
     assert "candidates/int8/openvino.xml" in names and "openvino.xml" not in names
+
+    for body, field in (({"candidate": "int8"}, "max_drop"), ({"candidate": "int9"}, "candidate"), ([], "body")):
+        assert server.http.post(f"/v1/jobs/{job.id}/pick", json=body).json()["errors"][0]["field"] == field
+    choice = job.outcome.next_steps[0].pick
+    picked = server.client.wait(server.client.pick(job.id, **choice.model_dump()).id)
+    assert (picked.state, picked.parent, picked.budget, picked.drop) == ("succeeded", job.id, choice.max_drop, job.drop)
     server.client.delete(job.id)
     assert not (server.folder / "jobs" / job.id).exists()
 
@@ -103,7 +131,7 @@ def test_submit_exits_with_the_jobs_error(server, finished, weights, tmp_path):
     flags = ["--model", MODEL, "--weights", weights, "--data", finished.request["dataset"], *tiny.set_flags(OPTIONS)]
     done = remote(server, "submit", *flags, "--out", tmp_path / "model")
     assert (done.returncode, "do not fit the model" in done.stderr) == (2, True)
-    assert str(server.folder) not in done.stderr
+    assert "The weights in tiny.safetensors" in done.stderr
     assert not (tmp_path / "model").exists()
 
 

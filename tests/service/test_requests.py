@@ -5,24 +5,26 @@ import sqlite3
 import stat
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from pathlib import Path
 
 import httpx
 import pytest
 
-from otx_opt_api.client import ServiceError
-from tests.support import tiny
-from tests.support.service import MODEL, TOKEN, Server
+from otx_opt_api.client import Client, ServiceError
+from tests.support import layouts, tiny
+from tests.support.service import MODEL, TOKEN, Server, until
 
 
 @pytest.fixture(scope="module")
-def server(new_folder, data):
-    with Server(new_folder(), "--no-worker", "--limit", "queued_jobs=3", "--allow-folder", data) as running:
+def server(new_folder, data, timm_weights):
+    folders = ("--allow-folder", data, "--allow-folder", timm_weights.parent)
+    with Server(new_folder(), "--no-worker", "--limit", "queued_jobs=3", *folders) as running:
         yield running
 
 
 @pytest.fixture
-def fields(server, data):
-    yield {"model": MODEL, "dataset": str(data)}
+def fields(server, data, timm_weights):
+    yield {"model": MODEL, "weights": str(timm_weights), "dataset": str(data)}
     for job in list(server.client.jobs()):
         server.client.cancel(job.id)
         server.client.delete(job.id)
@@ -65,7 +67,7 @@ def test_data_of_a_later_release_is_refused(new_folder):
         Server(new_folder(), "--no-worker") as server,
         closing(sqlite3.connect(server.folder / "service.sqlite")) as db,
     ):
-        db.execute("UPDATE otx_opt_format SET version = 2")
+        db.execute("UPDATE otx_opt_format SET version = 99")
         db.commit()
     done = tiny.cli("worker", "--data-dir", server.folder)
     assert (done.returncode, "Upgrade otx-opt" in done.stderr) == (2, True)
@@ -189,3 +191,61 @@ def test_tasks_and_presets_come_with_schemas(server):
     presets = {each["name"]: each for each in server.http.get("/v1/presets").json()}
     assert presets.keys() == {"fastest", "nncf_pruning", "nncf_quantization", "nncf_quantization_pruning"}
     assert "alignment" in presets["fastest"]["options_schema"]["$defs"]["PruningSearch"]["properties"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "field", "words"),
+    [
+        ({"labels": ["a", "b"]}, "labels", "does not name"),
+        ({"hyperparameters": {"job.metric": "mIoU"}}, "hyperparameters.job.metric", "Unknown metric 'mIoU'"),
+        ({"hyperparameters": {"preprocessing.mean": 127.5}}, "hyperparameters.preprocessing.mean", "yours is 0.5"),
+        ({"hyperparameters": {"job.seed": "x"}}, "hyperparameters.job.seed", "should be a whole number"),
+        ({"preset": "dense_training"}, "preset", "is for `otx-opt run"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_the_queue(server, fields, changes, field, words):
+    ((named, message),) = problems(server, fields | changes).items()
+    assert (named, words in message, "--labels" in message) == (field, True, False)
+    assert not list(server.client.jobs())
+
+
+def test_a_dataset_is_read_for_the_task_that_it_fits(server, tmp_path):
+    layouts.coco(tmp_path)
+    with pytest.raises(ServiceError) as refused:
+        server.client.upload_dataset(tmp_path, "classification")
+    assert refused.value.problem.errors[0].suggestions == [{"task": "detection"}]
+    stored = server.client.upload_dataset(tmp_path)
+    assert (stored.task, stored.classes) == ("detection", tiny.CLASSES)
+    assert server.http.get(f"/v1/datasets/{stored.id}?task=generic").json()["classes"] == []
+    assert "labels for detection" in problems(server, {"task": "segmentation", "dataset": stored.id})["dataset"]
+
+
+def test_a_named_token_owns_its_jobs_until_it_is_revoked(server, fields):
+    def tokens(*arguments):
+        return tiny.cli("tokens", *arguments, "--data-dir", server.folder)
+
+    token = tokens("add", "ci bot").stdout.strip()
+    assert token.encode() not in b"".join(map(Path.read_bytes, server.folder.glob("service.sqlite*")))
+    assert (tokens("add", "ci bot").returncode, tokens("list").stdout.endswith("ci bot\n")) == (2, True)
+    with Client(server.url, token) as client:
+        theirs, ours = (
+            each.submit(**fields, name="Nightly", idempotency_key="same") for each in (client, server.client)
+        )
+        assert [(job.owner, job.name) for job in client.jobs()] == [("operator", "Nightly"), ("ci bot", "Nightly")]
+        assert tokens("revoke", "ci bot").returncode == 0
+        with pytest.raises(ServiceError, match="revoked"):
+            client.job(ours.id)
+    assert server.client.job(theirs.id).owner == "ci bot"
+
+
+def test_ended_jobs_and_unused_uploads_expire(new_folder, data, ir):
+    with Server(new_folder(), "--no-worker") as server:
+        request, unused = server.request(data, ir), server.client.upload_weights(ir)
+        ended, waiting = (server.client.submit(**request).id for _ in range(2))
+        server.client.cancel(ended)
+    with Server(server.folder, "--no-worker", "--keep-days", 1e-5) as server:
+        until(lambda: not (server.folder / "uploads" / unused.id).exists())
+        assert [job.id for job in server.client.jobs()] == [waiting]
+        assert [each.id for each in server.client.weights()] == [request["weights"]]
+        server.client.cancel(waiting)
+        until(lambda: not list((server.folder / "uploads").iterdir()))

@@ -1,6 +1,7 @@
 import io
 import os
 import pickle
+import re
 import stat
 import tarfile
 import zipfile
@@ -12,7 +13,7 @@ import torch
 from PIL import Image
 
 from tests.support import tiny
-from tests.support.service import Server, files_of, zipped
+from tests.support.service import TOKEN, Server, files_of, zipped
 
 LIMITS = {"upload_bytes": 3_000_000, "unpacked_bytes": 5_000_000, "archive_files": 400, "image_pixels": 1_000_000}
 
@@ -167,3 +168,18 @@ def test_a_checkpoint_that_would_run_code_is_refused(server, tmp_path):
 )
 def test_bad_weights_are_refused(server, weights, make, reason):
     assert_refused(server, "weights", make(weights), 422, reason)
+
+
+def test_a_class_may_begin_as_a_licence_file_does(server):
+    files = {"license_plate/1.png": png(), "sign/old/1.png": png(), "LICENSE.txt": ""}
+    assert server.upload("datasets", zipped(files)).json()["classes"] == ["license_plate", "sign"]
+
+
+def test_uploads_are_listed_and_deleted_by_command(server, weights):
+    def uploads(*arguments):
+        return tiny.cli("uploads", *arguments, OTX_OPT_URL=server.url, OTX_OPT_TOKEN=TOKEN).stdout
+
+    stored = server.upload("weights", weights.read_bytes(), "best\u202e.safetensors").json()
+    assert re.search(rf"{stored['id']} .* weights +0.8 MB  operator  best\?.safetensors", uploads())
+    uploads("delete", stored["id"])
+    assert stored["id"] not in [each.id for each in server.client.weights()]

@@ -1,9 +1,12 @@
 """An API without a worker, and two workers, on PostgreSQL."""
 
+import zipfile
 from types import SimpleNamespace
 
 import pytest
+import sqlalchemy as sa
 
+from tests.support import tiny
 from tests.support.service import Postgres, Server, Worker, processes_of, until
 
 pytestmark = pytest.mark.skipif(not Postgres().program, reason="needs PostgreSQL")
@@ -65,3 +68,23 @@ def test_a_dead_workers_job_is_taken_over(site):
     until(lambda: client.job(job_id).worker == other.name, seconds=60, pause=0.5)
     assert client.wait(job_id).state == "succeeded"
     assert site.server.log_of(job_id).count("Scoring the original") == 1
+
+
+def test_data_of_format_1_is_migrated_in_postgresql_too(tmp_path):
+    with Postgres() as database, zipfile.ZipFile(tiny.ROOT / "tests/stored/service-1.zip") as archive:
+        archive.extractall(tmp_path / "data")
+        stored, tables = sa.create_engine(f"sqlite:///{tmp_path}/data/service.sqlite"), sa.MetaData()
+        sa.event.listen(tables, "column_reflect", lambda _, __, column: column.update(type=column["type"].as_generic()))
+        tables.reflect(stored, only=lambda name, _: name.startswith("otx_opt"))
+        with stored.connect() as source, sa.create_engine(database.url).begin() as target:
+            tables.create_all(target)
+            for table in tables.sorted_tables:
+                for row in source.execute(table.select()):
+                    target.execute(table.insert().values(row._asdict()))
+                if "number" in table.c:
+                    target.execute(sa.select(sa.func.setval(f"{table.name}_number_seq", sa.func.max(table.c.number))))
+        with Server(tmp_path / "data", "--database-url", database.url, "--no-worker", "--keep-days", 36500) as server:
+            waiting, finished = server.client.jobs()
+            assert (waiting.state, finished.drop) == ("queued", server.client.job(finished.id).report.drop)
+            assert server.client.cancel(waiting.id).state == "cancelled"
+        assert "could not be deleted" not in server.log.read_text()

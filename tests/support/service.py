@@ -4,11 +4,13 @@ import io
 import os
 import re
 import shutil
+import sqlite3
 import subprocess
 import tempfile
 import time
+import uuid
 import zipfile
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import httpx
@@ -106,6 +108,15 @@ class Server(Daemon):
             "dataset": self.client.upload_dataset(data).id,
             "hyperparameters": OPTIONS,
         }
+
+    def copy_upload(self, name):
+        """Another row for the newest upload, which is quicker than sending it again."""
+        with closing(sqlite3.connect(self.folder / "service.sqlite", timeout=30)) as database, database:
+            database.execute(
+                "INSERT INTO otx_opt_uploads (id, kind, path, description) SELECT :id, kind, path, "
+                "json_set(description, '$.id', :id, '$.name', :name) FROM otx_opt_uploads ORDER BY number DESC LIMIT 1",
+                {"id": uuid.uuid4().hex, "name": name},
+            )
 
     def log_of(self, job_id):
         file = self.folder / "jobs" / job_id / "log.txt"

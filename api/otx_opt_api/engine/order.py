@@ -4,6 +4,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from otx_opt.report.choices import Choice
 from otx_opt_api.schemas import State
 
 
@@ -22,12 +23,20 @@ class Order(BaseModel):
     labels: list[str] | None = None
     options: dict[str, Any]
     post_training_only: bool = False
+    names: dict[str, str] = {}
+    """What the user calls each of those paths."""
+    subject: dict[str, str | None] = {}
+    pick: Choice | None = None
+    export: dict[str, Any] | None = None
+    """With either, `model_path` is an earlier job's result, and nothing is searched."""
 
 
-class Outcome(BaseModel):
+class Ending(BaseModel):
     state: State
     exit_status: int
     error: str | None = None
+    speedup: float | None = None
+    drop: float | None = None
 
 
 class Update(BaseModel):
@@ -38,4 +47,4 @@ class Update(BaseModel):
     done: int = 0
     total: int = 0
     message: str | None = None
-    outcome: Outcome | None = None
+    ending: Ending | None = None

@@ -14,7 +14,7 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from otx_opt.errors import first_line
 from otx_opt_api.engine.heartbeat import DEAD_AFTER_SECONDS
-from otx_opt_api.engine.order import Order, Outcome, Update
+from otx_opt_api.engine.order import Ending, Order, Update
 from otx_opt_api.jobs import Jobs
 from otx_opt_api.processes import child_command, child_environment
 from otx_opt_api.schemas import State
@@ -45,24 +45,24 @@ class Supervisor:
             return
         logger.info("Job %s starts.", self._job_id)
         try:
-            outcome = await self._run_to_an_outcome(order)
+            ending = await self._run_to_its_end(order)
         except _Disowned:
             return
         except Exception as error:  # a job must never be left running with nobody to end it
             logger.exception("Supervising job %s failed.", self._job_id)
             cause = getattr(error, "strerror", None) or first_line(error)
-            outcome = Outcome(state=State.FAILED, exit_status=1, error=f"The worker could not run the job: {cause}.")
-        await persistently(self._jobs.finish, *self._claim, outcome)
-        logger.info("Job %s ended as %s.", self._job_id, outcome.state)
+            ending = Ending(state=State.FAILED, exit_status=1, error=f"The worker could not run the job: {cause}.")
+        await persistently(self._jobs.finish, *self._claim, ending)
+        logger.info("Job %s ended as %s.", self._job_id, ending.state)
 
-    async def _run_to_an_outcome(self, order: Order) -> Outcome:
+    async def _run_to_its_end(self, order: Order) -> Ending:
         deaths: Counter[str] = Counter()
         while True:
             self._latest = Update()
             status = await self._run_process(order)
-            if outcome := self._latest.outcome:
+            if ending := self._latest.ending:
                 await persistently(self._report)
-                return outcome
+                return ending
             if status is None:
                 news = "The job was stopped while the database was out of reach."
             else:
@@ -72,7 +72,7 @@ class Supervisor:
                 if deaths[step] == _DEATHS_PER_STEP:
                     hint = " It probably ran out of memory." if status == -signal.SIGKILL else " Its log may say why."
                     error = f"{news} That happened {_DEATHS_PER_STEP} times.{hint}"
-                    return Outcome(state=State.FAILED, exit_status=1, error=error)
+                    return Ending(state=State.FAILED, exit_status=1, error=error)
             self._unreported.append(Update(message=f"{news} It goes on from its last finished work."))
             await persistently(self._report)
 
@@ -104,7 +104,7 @@ class Supervisor:
                     if time.monotonic() - reached_at > _CUT_OFF_SECONDS:
                         return None
             reading.result()
-            return 0 if self._latest.outcome else await process.wait()
+            return 0 if self._latest.ending else await process.wait()
         finally:
             reading.cancel()
             with suppress(ProcessLookupError):
@@ -112,9 +112,9 @@ class Supervisor:
             await process.wait()
 
     async def _read(self, lines: asyncio.StreamReader) -> None:
-        while not self._latest.outcome and (line := await lines.readline()).endswith(b"\n"):
+        while not self._latest.ending and (line := await lines.readline()).endswith(b"\n"):
             self._latest = Update.model_validate_json(line)
-            if not self._latest.outcome:
+            if not self._latest.ending:
                 self._unreported.append(self._latest)
 
     def _report(self) -> None:

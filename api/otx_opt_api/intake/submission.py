@@ -13,14 +13,15 @@ from otx_opt.entities.schema import Options, merged
 from otx_opt.errors import InputError
 from otx_opt.modifiers.base import Pass
 from otx_opt.modifiers.passes.files import stays_inside
-from otx_opt.plugins import TASKS
+from otx_opt.plugins import TASKS, USUAL_TASK
 from otx_opt.recipe.choosing import resolve_recipe, with_recipe
 from otx_opt.recipe.recipe import Recipe
 from otx_opt_api.engine.order import Order
 from otx_opt_api.intake.confinement import EXPORTED_SUFFIXES
-from otx_opt_api.problems import Invalid
-from otx_opt_api.schemas import FieldProblem, JobRequest, State
+from otx_opt_api.intake.facts import named, plan_of
+from otx_opt_api.schemas import FieldProblem, Invalid, JobFacts, JobRequest, State
 from otx_opt_api.service import Service
+from otx_opt_api.wording import in_users_words
 
 # Neither part can begin with a dot, so this is never a path that leads anywhere.
 _HUB_MODEL = r"hf:[A-Za-z0-9][\w.-]{0,95}/[A-Za-z0-9][\w.-]{0,95}"
@@ -28,7 +29,7 @@ _MODELS = "Valid: timm:NAME, torchvision:NAME, smp:DECODER:ENCODER, hf:OWNER/NAM
 _DEEPEST = 16
 
 
-def order_for(request: object, service: Service) -> Order:
+def order_for(request: object, service: Service) -> tuple[Order, JobFacts]:
     if not isinstance(request, dict):
         raise _invalid_body("must be a JSON object, sent with 'Content-Type: application/json'")
     if _is_too_deep(request, _DEEPEST):
@@ -49,13 +50,8 @@ class _Submission:
         self._malformed = {problem.field.partition(".")[0] for problem in self._problems}
         self._order: dict[str, Any] = {}
 
-    def order(self) -> Order:
-        weights = self._service.uploads.find("weights", self._given("weights") or "")
-        task = (
-            self._given("task")
-            or (weights and weights.description.get("task"))
-            or JobRequest.model_fields["task"].default
-        )
+    def order(self) -> tuple[Order, JobFacts]:
+        task = self._given("task") or self._told_task()
         with self._checking("task"):
             self._check_task_options(TASKS.load(task).options)
         with self._checking("dataset"):
@@ -68,10 +64,22 @@ class _Submission:
             self._find_model(task)
         with self._checking("preset" if self._given("preset") and not self._given("recipe") else "recipe"):
             self._choose_recipe()
+        with self._checking("hyperparameters"):
+            Hyperparameters.parse(self._given("hyperparameters") or {}).preprocessing.require_workable()
         if self._problems:
             raise Invalid(self._problems)
         request = JobRequest.parse(self._request)
-        return Order(task=task, labels=request.labels, post_training_only=request.post_training_only, **self._order)
+        order = Order(task=task, labels=request.labels, post_training_only=request.post_training_only, **self._order)
+        order, facts = named(order, self._request, self._name_of)
+        self._service.rehearsals.check(order, has_recipe=request.recipe is not None)
+        return order, facts.model_copy(update=plan_of(order))
+
+    def _told_task(self) -> str:
+        """A dataset that was read as plain images says nothing about the task."""
+        uploads, earlier = self._service.uploads, self._service.jobs.find(self._given("model") or "")
+        weights, data = (uploads.find(field, self._given(field) or "") for field in ("weights", "dataset"))
+        of_data = data and data.description["classes"] and data.description["task"]
+        return (earlier and earlier.task) or (weights and weights.description.get("task")) or of_data or USUAL_TASK
 
     def _given(self, field: str) -> Any:
         return None if field in self._malformed else self._request.get(field)
@@ -81,7 +89,11 @@ class _Submission:
         try:
             yield
         except InputError as error:
-            self._problems += [FieldProblem(field=field, message=line) for line in str(error).splitlines()]
+            lines = in_users_words(str(error), {}).splitlines()
+            field = f"hyperparameters.{error.about}" if error.about and "." in error.about else field
+            self._problems += [FieldProblem(field=field, message=line) for line in lines]
+        except Invalid as error:
+            self._problems += error.errors
 
     def _check_task_options(self, schema: type[Options]) -> None:
         given = self._request.get("hyperparameters")
@@ -93,8 +105,8 @@ class _Submission:
         if (given := self._given(field)) is None:
             return
         if upload := self._service.uploads.find("dataset", given):
-            if task in TASKS.names() and (read_as := upload.description["task"]) != task:
-                raise InputError(f"The dataset was uploaded for the task '{read_as}', not '{task}'.")
+            if task in TASKS.names():
+                self._service.uploads.read_as(given, task)
             bounds = self._service.settings.upload_folder(given).relative_to(self._service.settings.data_dir)
             self._order |= {key: upload.path, f"{key}_bounds": str(bounds)}
         elif (found := self._listed(given)) and found[0].is_dir():
@@ -121,9 +133,15 @@ class _Submission:
                 raise InputError("These weights are a whole ONNX or IR model. Leave model out.")
         elif given is None:
             if not {"model", "weights"} & self._malformed:
-                raise InputError(f"model is required. {_MODELS}")
+                weights = self._order.get("weights")
+                fitting = service.rehearsals.models_for(task, weights) if weights and task in TASKS.names() else []
+                hint = f"The weights fit {' and '.join(fitting)}." if fitting else _MODELS
+                suggestions = [{"model": each} for each in fitting]
+                raise Invalid(
+                    [FieldProblem(field="model", message=f"model is required. {hint}", suggestions=suggestions)]
+                )
         elif earlier := service.jobs.find(given):
-            if earlier.state != State.SUCCEEDED or earlier.task != task:
+            if earlier.state != State.SUCCEEDED or earlier.task != task or earlier.kind == "export":
                 raise InputError(f"Job {given} is a {earlier.task} job that is {earlier.state}. {_MODELS}")
             if "weights" in self._order:
                 raise InputError("An earlier job's result brings its own weights. Leave weights out.")
@@ -152,6 +170,13 @@ class _Submission:
                 raise InputError("A pass may read only what an earlier pass of the job wrote, by a relative path.")
         self._order["options"] = options
 
+    def _name_of(self, stored_id: str) -> str | None:
+        uploads = (self._service.uploads.find(kind, stored_id) for kind in ("dataset", "weights"))
+        if upload := next(filter(None, uploads), None):
+            return upload.description["name"]
+        job = self._service.jobs.find(stored_id)
+        return f"the result of {job.name or job.model_name}"[:200] if job else None
+
     def _listed(self, text: str) -> tuple[Path, Path] | None:
         """A path with its links followed, and the operator's folder that holds it."""
         with suppress(OSError, ValueError, RuntimeError):
@@ -166,7 +191,7 @@ class _Submission:
 
 
 def _invalid_body(reason: str) -> Invalid:
-    return Invalid([FieldProblem(field="body", message=f"The body {reason}.")])
+    return Invalid.of("body", f"The body {reason}.")
 
 
 def _is_too_deep(value: object, room: int) -> bool:

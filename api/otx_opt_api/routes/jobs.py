@@ -5,7 +5,8 @@ import time
 from collections.abc import AsyncIterator
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Body, Depends, Header, Response
+import anyio
+from fastapi import APIRouter, Body, Depends, Header, HTTPException, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import PlainTextResponse
 from fastapi.sse import EventSourceResponse, ServerSentEvent
@@ -16,12 +17,14 @@ from otx_opt.entities.report import StandingsSoFar
 from otx_opt_api.intake.submission import order_for
 from otx_opt_api.problems import documented
 from otx_opt_api.routes.paging import DEFAULT_LIMIT, Cursor, Limit
-from otx_opt_api.schemas import UNFINISHED, Event, Job, JobRequest, JobSummary, Page, State
-from otx_opt_api.service import Service, TheService
+from otx_opt_api.schemas import OPERATOR, UNFINISHED, Event, Job, JobRequest, JobSummary, Page, State
+from otx_opt_api.service import Owner, Service, TheService
 
 router = APIRouter(prefix="/jobs", tags=["jobs"])
 _POLL_SECONDS = 0.25
 _QUIET_SECONDS = 5
+# They wait for their rehearsals outside the threads that answer all other calls.
+_SUBMISSIONS = anyio.CapacityLimiter(8)
 
 
 def _job(service: TheService, job_id: str) -> Job:
@@ -31,21 +34,38 @@ def _job(service: TheService, job_id: str) -> Job:
 TheJob = Annotated[Job, Depends(_job)]
 
 
+def require_model(job: Job) -> None:
+    if job.state != State.SUCCEEDED or not job.report:
+        raise HTTPException(
+            409, f"The job is {'an export' if job.kind == 'export' else job.state}, so it has no model entity."
+        )
+
+
+def located(job: Job, response: Response) -> Job:
+    response.headers["Location"] = f"/v1/jobs/{job.id}"
+    return job
+
+
 @router.post("", status_code=202, responses=documented(400, 409, 429))
-def submit_job(
+async def submit_job(
     service: TheService,
+    owner: Owner,
     response: Response,
     # Checked by `order_for`, so that its problems of form and of meaning come in one answer.
     request: Annotated[JobRequest, SkipValidation, Body()],
     idempotency_key: Annotated[str | None, Header(description="A repeat returns the first request's job.")] = None,
 ) -> Job:
-    """Checks a request and queues its job. A 422 names every problem at once."""
+    """Checks a request, loads its model to see that all fits, and queues its job. A 422 names the fields at fault."""
     sent: Any = request
-    job = service.jobs.repeated(idempotency_key, sent) or service.jobs.submit(
-        sent, order_for(sent, service), idempotency_key
-    )
-    response.headers["Location"] = f"/v1/jobs/{job.id}"
-    return job
+    key = idempotency_key if owner == OPERATOR or not idempotency_key else f"{owner}\n{idempotency_key}"
+
+    def submit() -> Job:
+        if earlier := service.jobs.repeated(key, sent):
+            return earlier
+        order, facts = order_for(sent, service)
+        return service.jobs.submit(sent, order, facts.model_copy(update={"owner": owner}), key)
+
+    return located(await anyio.to_thread.run_sync(submit, limiter=_SUBMISSIONS), response)
 
 
 @router.get("")

@@ -20,8 +20,17 @@ router = APIRouter(tags=["options"])
 
 @router.get("/tasks")
 def list_tasks() -> list[Task]:
-    descriptions = task_descriptions()
-    return [Task(name=name, description=text, options_schema=_task_schema(name)) for name, text in descriptions.items()]
+    tasks = [
+        Task(name=name, description=text, options_schema=_task_schema(name))
+        for name, text in task_descriptions().items()
+    ]
+    loadable = TASKS.loadable()
+    for each in (each for each in tasks if each.name in loadable):
+        each.resizes, each.export_formats = (
+            list(loadable[each.name].resizes()),
+            list(loadable[each.name].export_formats),
+        )
+    return tasks
 
 
 @router.get("/tasks/{task}/models", responses=documented(404))

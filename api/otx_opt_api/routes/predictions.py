@@ -4,12 +4,12 @@ from functools import partial
 from typing import Any
 
 import anyio
-from fastapi import APIRouter, HTTPException, UploadFile
+from fastapi import APIRouter, UploadFile
 
 from otx_opt_api.problems import documented
 from otx_opt_api.processes import read_in_child
-from otx_opt_api.routes.jobs import TheJob
-from otx_opt_api.schemas import Predictions, State
+from otx_opt_api.routes.jobs import TheJob, require_model
+from otx_opt_api.schemas import Predictions
 from otx_opt_api.service import TheService
 
 router = APIRouter(tags=["artifacts"])
@@ -19,8 +19,7 @@ _ONE_AT_A_TIME = anyio.CapacityLimiter(1)
 @router.post("/jobs/{job_id}/predictions", response_model=Predictions, responses=documented(400, 404, 409))
 async def predict(service: TheService, job: TheJob, file: UploadFile) -> Any:
     """The image is not kept."""
-    if job.state != State.SUCCEEDED:
-        raise HTTPException(409, f"The job is {job.state}, so it has no model.")
+    require_model(job)
     arguments = [str(service.settings.result_folder(job.id)), str(service.settings.limits.image_pixels)]
-    run = partial(read_in_child, "otx_opt_api.intake.trial", file.file, arguments)
+    run = partial(read_in_child, "otx_opt_api.intake.trial", arguments, file.file)
     return await anyio.to_thread.run_sync(run, limiter=_ONE_AT_A_TIME)

@@ -28,9 +28,25 @@ export async function call(path, { method = "GET", json } = {}) {
 }
 
 export const get = async (path) => (await call(path)).json();
+export const post = async (path, json) => (await call(path, { method: "POST", json })).json();
+
+/** The newest `count` of a list, and whether there are more. */
+export async function newest(path, count = Infinity) {
+  let [items, cursor] = [[], undefined];
+  while (cursor !== null && items.length < count) {
+    const page = await get(`${path}?limit=${Math.min(count - items.length, 500)}${cursor ? `&cursor=${cursor}` : ""}`);
+    [items, cursor] = [items.concat(page.items), page.next_cursor];
+  }
+  return { items, hasMore: cursor !== null };
+}
+
+/** Starts a job, or one that follows from another, and shows it. */
+export async function start(path, request) {
+  location.hash = `#/jobs/${(await post(path, request)).id}`;
+}
 
 /** fetch cannot tell how far an upload has come. */
-export function upload(path, fields, onProgress = () => {}) {
+export function upload(path, fields, signal, onProgress = () => {}) {
   const form = new FormData();
   for (const [name, value] of Object.entries(fields)) form.append(name, value);
   return new Promise((resolve, reject) => {
@@ -44,6 +60,8 @@ export function upload(path, fields, onProgress = () => {}) {
         ? resolve(request.response)
         : reject(new Refusal(request.status, request.response));
     request.send(form);
+    if (signal.aborted) request.abort();
+    signal.addEventListener("abort", () => request.abort());
   });
 }
 

@@ -6,10 +6,12 @@ import { el, fill } from "./dom.js";
 import { jobView } from "./job.js";
 import { jobsView } from "./jobs.js";
 import { newJobView } from "./new_job.js";
+import { uploadsView } from "./uploads.js";
 
 const ROUTES = [
   [/^#\/jobs\/(\w+)$/, jobView],
   [/^#\/jobs$/, jobsView],
+  [/^#\/uploads$/, uploadsView],
   [/^#\/compare\/(\w+)\/(\w+)$/, compareView],
   [/^/, newJobView],
 ];
@@ -40,6 +42,7 @@ async function show() {
   const content = await view(signal, ...location.hash.match(pattern).slice(1)).catch((error) => [
     el("h1", {}, "This cannot be shown"),
     el("p", { class: "error" }, error.message),
+    el("p", {}, el("a", { href: "#/jobs" }, "See all jobs.")),
   ]);
   if (!signal.aborted) put(content);
 }
@@ -57,7 +60,7 @@ function signIn(message) {
     el(
       "form",
       { class: "panel field", onsubmit },
-      el("p", {}, "Open the link that otx-opt serve printed, or enter the service's token."),
+      el("p", {}, "Open the link that otx-opt serve printed, or enter your token."),
       el("label", { for: "token" }, "Token"),
       input,
       el("p", { class: "error", role: "alert" }, message),
@@ -67,7 +70,7 @@ function signIn(message) {
 }
 
 addEventListener("hashchange", show);
-addEventListener("signedout", () => signIn("That token is wrong, or the service has restarted since it printed the link."));
+addEventListener("signedout", () => signIn("That token is wrong or revoked, or the service has restarted since it printed the link."));
 // A file that misses its target would replace the page.
 for (const kind of ["dragover", "drop"]) addEventListener(kind, (event) => event.preventDefault());
 show();

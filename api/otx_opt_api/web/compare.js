@@ -1,12 +1,13 @@
 // Two finished jobs side by side.
 
 import { get } from "./api.js";
-import { badge, el, figures, megabytes, modelOf, when } from "./dom.js";
-import { fixed, lineage } from "./result.js";
+import { badge, el, figures, fixed, megabytes, titleOf, when } from "./dom.js";
+import { lineage } from "./result.js";
 
 const ROWS = {
   State: (job) => badge(job.state),
   Started: (job) => when(job.created_at),
+  Dataset: (job) => job.dataset_name,
   Preset: ({ report }) => report.preset,
   Budget: ({ report }) => report.budget,
   Original: ({ report }) => `${report.metric} ${fixed(report.baseline.score)}`,
@@ -22,7 +23,7 @@ export async function compareView(_signal, ...ids) {
   const jobs = await Promise.all(ids.map((id) => get(`/jobs/${id}`)));
   if (jobs.some((job) => !job.report)) throw new Error("Both jobs need a report.");
   const differ = (read) => read(jobs[0]) !== read(jobs[1]);
-  const header = ["", ...jobs.map((job) => el("a", { href: `#/jobs/${job.id}` }, modelOf(job)))];
+  const header = ["", ...jobs.map((job) => el("a", { href: `#/jobs/${job.id}` }, titleOf(job)))];
   const rows = Object.entries(ROWS).map(([name, read]) => [name, ...jobs.map((job) => read(job) ?? "none")]);
   return [
     el("h1", {}, "Two jobs compared"),

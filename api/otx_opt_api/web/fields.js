@@ -1,8 +1,11 @@
-// Labelled inputs with a place for their errors, and those that a JSON schema describes.
+// Labelled inputs with a place for their errors.
 
 import { el, errorLine } from "./dom.js";
 
 let count = 0;
+
+export const sentenceCase = (text) => text.charAt(0).toUpperCase() + text.slice(1);
+export const titled = (key) => sentenceCase(key.replaceAll("_", " "));
 
 /** `name` is what the service calls the field when it finds fault with it. */
 export function field(name, label, input, help = "", shown = input) {
@@ -13,56 +16,40 @@ export function field(name, label, input, help = "", shown = input) {
   return el("div", { class: "field", "data-name": name }, el("label", { for: id }, label), shown, hint, errors);
 }
 
-export function showErrors(form, errors, fallback) {
-  for (const line of form.querySelectorAll(".error")) line.textContent = "";
-  for (const input of form.querySelectorAll("[aria-invalid]")) input.ariaInvalid = null;
-  const boxes = [...form.querySelectorAll("[data-name]")];
-  for (const { field: name, message } of errors) {
-    const named = (box) => `${name}.`.startsWith(`${box.dataset.name}.`) || message.startsWith(`${box.dataset.key}:`);
-    const box = boxes.find(named);
-    const line = box?.querySelector(":scope > .error") ?? fallback;
-    line.append(line.textContent && "\n", message.replace(/^[\w.]+: /, ""));
-    if (box) document.getElementById(box.querySelector("label").htmlFor).ariaInvalid = "true";
-    box?.closest("details")?.setAttribute("open", "");
+/** The service names options by their keys, and the page by their labels. */
+export const inPageWords = (message) =>
+  message
+    .replace(/\b(?:preprocessing|task_options|learning_parameters|job)\.([a-z_]+)=(\S*\w)/g, (_, key, value) => `${titled(key)} to ${value}`)
+    .replace(/\b(?:preprocessing|task_options|learning_parameters|job)\.([a-z]+_[a-z_]+|mean|std|resize|metric)\b/g, (_, key) => titled(key));
+
+export function clearErrors(within) {
+  for (const line of within.querySelectorAll(".error")) line.replaceChildren();
+  for (const input of within.querySelectorAll("[aria-invalid]")) input.ariaInvalid = null;
+}
+
+/** `take` applies a suggestion, which gives values for other fields. */
+export function showError(box, { message, suggestions = [] }, take) {
+  const line = box.querySelector(":scope > .error");
+  const words = message.replace(/^[\w.]+: /, "").replace(/^\w+ is required/, "This is required");
+  line.append(el("span", {}, sentenceCase(inPageWords(words))));
+  for (const each of suggestions) {
+    const [[name, value]] = Object.entries(each);
+    line.append(el("button", { type: "button", onclick: () => take(name, value) }, `Use ${name === "task" ? "the task " : ""}${value}`));
+  }
+  const input = document.getElementById(box.querySelector(":scope > label")?.htmlFor);
+  if (input) input.ariaInvalid = "true";
+  box.closest("details")?.setAttribute("open", "");
+}
+
+/** An error goes beside its field, or else into `fallback`. */
+export function showErrors(form, errors, fallback, take) {
+  const boxes = [...form.querySelectorAll("[data-name]")].filter((box) => !box.closest("[hidden]"));
+  for (const error of errors) {
+    const isNamed = ({ dataset: { name } }) => `${error.field}.`.startsWith(`${name}.`);
+    const box = boxes.find(isNamed);
+    showError(box ?? fallback, box ? error : { message: error.message.replace(/^([\w.]+): /, "$1, ") }, take);
   }
   form.querySelector("[aria-invalid]")?.focus();
-}
-
-const title = (key) => key[0].toUpperCase() + key.slice(1).replaceAll("_", " ");
-
-/** A fieldset for each group of options, and a function that gives the values that were changed. */
-export function schemaGroups(schema, leftOut) {
-  const resolved = (part) => ({ ...(part.$ref && schema.$defs[part.$ref.split("/").pop()]), ...part });
-  const readers = {};
-  const groups = Object.entries(schema.properties).map(([group, described]) => {
-    const fields = Object.entries(resolved(described).properties ?? {})
-      .filter(([key]) => !leftOut.includes(`${group}.${key}`))
-      .map(([key, option]) => {
-        const [input, read] = inputFor(resolved(option), resolved);
-        readers[`${group}.${key}`] = read;
-        const box = field(`hyperparameters.${group}.${key}`, title(key), input, option.description);
-        box.dataset.key = `${group}.${key}`;
-        return box;
-      });
-    return [group, fields.length > 0 && el("fieldset", {}, el("legend", {}, title(group)), el("div", { class: "grid" }, fields))];
-  });
-  const values = () => Object.entries(readers).map(([key, read]) => [key, read()]);
-  return [Object.fromEntries(groups), () => Object.fromEntries(values().filter(([, value]) => value !== undefined))];
-}
-
-function inputFor(option, resolved) {
-  const kinds = (option.anyOf ?? [option]).map(resolved).filter((each) => each.type !== "null");
-  const choices = kinds.length === 1 && (kinds[0].type === "boolean" ? [true, false] : kinds[0].enum);
-  const shown = (value) => (typeof value === "boolean" ? (value ? "yes" : "no") : String(value));
-  if (choices) {
-    const usual = el("option", {}, option.default == null ? "default" : `default (${shown(option.default)})`);
-    const select = el("select", {}, usual, choices.map((each) => el("option", {}, shown(each))));
-    return [select, () => choices[select.selectedIndex - 1]];
-  }
-  const isText = kinds.every((each) => each.type === "string");
-  const example = kinds[0].type === "object" ? "a JSON object" : kinds[0].items?.$ref && "a JSON list";
-  const input = el("input", { placeholder: option.default == null ? example : shown(option.default) });
-  return [input, () => (input.value.trim() === "" ? undefined : isText ? input.value.trim() : typed(input.value))];
 }
 
 /** What is not JSON goes as text, and the service says what it expected. */
@@ -70,6 +57,36 @@ export function typed(text) {
   try {
     return JSON.parse(text);
   } catch {
-    return text.trim();
+    return /^-?\d+,\d+$/.test(text.trim()) && Number(text.split(",")[0]) === 0 ? Number(text.replace(",", ".")) : text.trim();
   }
+}
+
+/** A small text file, which is kept as its name and its content. `onChange` gets both, or nothing once it is removed. */
+export function textFileField(name, label, help, kept, onChange) {
+  const input = el("input", { type: "file", onchange: async () => input.files.length && set(await read(input.files[0])) });
+  const remove = el("button", { type: "button", "aria-label": `Remove the ${name} file`, onclick: () => set(undefined) }, "Remove");
+  const [fileName, chosen] = [el("b"), el("div", { class: "row" })];
+  chosen.append(fileName, remove);
+
+  async function read(file) {
+    // Unlike file.text(), a FileReader follows a byte order mark.
+    const reader = new FileReader();
+    await new Promise((resolve) => Object.assign(reader, { onloadend: resolve }).readAsText(file));
+    return { name: file.name, text: reader.result ?? "" };
+  }
+
+  function show(file) {
+    fileName.textContent = file?.name;
+    [chosen.hidden, input.hidden, input.value] = [!file, Boolean(file), ""];
+  }
+
+  function set(file) {
+    show(file);
+    clearErrors(box);
+    onChange(file);
+  }
+
+  const box = field(name, label, input, help, [input, chosen]);
+  show(kept);
+  return box;
 }

@@ -32,7 +32,8 @@ export function asTar(entries) {
       const content = file ? [header(file.size, "0"), file, padding(file.size)] : [header(0, "5")];
       return [header(record.length, "x"), record, padding(record.length), ...content];
     });
-  return new File([...parts, new Uint8Array(2 * BLOCK)], entries[0][0].split("/")[0]);
+  const [path] = entries.find(([each]) => /^[^/]*\.xml$/i.test(each)) ?? entries[0];
+  return new File([...parts, new Uint8Array(2 * BLOCK)], path.split("/")[0]);
 }
 
 export async function entriesOf(entry) {

@@ -1,125 +1,171 @@
-// The form that starts a job.
+// The form that starts a job. It is built once, so that an upload goes on while another view is shown.
 
-import { call, get } from "./api.js";
-import { el, errorLine, fill } from "./dom.js";
-import { field, schemaGroups, showErrors, typed } from "./fields.js";
-import { uploadField } from "./uploads.js";
+import { get, newest, start } from "./api.js";
+import { el, errorLine, fill, keepFresh, whenChanged } from "./dom.js";
+import { BUDGET, loadDraft, openDraft, requestFrom, saveDraft, takesPreset } from "./draft.js";
+import { clearErrors, field, showErrors, textFileField } from "./fields.js";
+import { optionGroups } from "./options.js";
+import { uploadField } from "./upload_field.js";
 
-const BUDGET = "nncf_optimization.maximal_accuracy_degradation";
-// The main fields stand for these.
-const LEFT_OUT = [BUDGET, "job.preset", "job.time_limit", "nncf_optimization.enable_quantization", "nncf_optimization.enable_pruning"];
+let draft = loadDraft();
+let built;
 
-export async function newJobView() {
-  const [tasks, presets] = await Promise.all([get("/tasks"), get("/presets")]);
-  const choice = (items, value, onchange) =>
-    Object.assign(el("select", { onchange }, items.map(({ name }) => el("option", {}, name))), { value });
-  const task = choice(tasks, "classification", () => showTask());
-  const preset = choice(presets, "nncf_quantization", () => showPreset());
-  const model = el("input", { list: "models", placeholder: "timm:resnet18.a1_in1k", autocapitalize: "off", spellcheck: "false" });
-  const budget = el("input", { placeholder: "1", inputmode: "decimal" });
-  const limit = el("input", { placeholder: "30m" });
-  const [recipe, labels] = [el("input", { type: "file" }), el("input", { type: "file" })];
-  const recipeArgs = el("input", { placeholder: "a=1,b=2" });
-  const [models, own, more, errors] = [el("datalist", { id: "models" }), el("div"), el("div"), errorLine()];
-  const start = el("button", { class: "primary" }, "Start the job");
-  const [dataset, weights] = await Promise.all([
-    uploadField("dataset", () => task.value, () => {}),
-    uploadField("weights", () => task.value, () => showWeights()),
-  ]);
-  const [taskField, presetField] = [field("task", "Task", task), field("preset", "Preset", preset)];
-  let readOptions;
+addEventListener("draft", ({ detail }) => {
+  saveDraft((draft = detail));
+  built = undefined;
+  if (location.hash === "#/new") dispatchEvent(new Event("hashchange"));
+  else location.hash = "#/new";
+});
 
-  function showTask() {
-    const { name, description, options_schema } = tasks.find((each) => each.name === task.value);
-    const [{ task_options, ...others }, read] = schemaGroups(options_schema, LEFT_OUT);
-    readOptions = read;
-    fill(taskField.querySelector("small"), description);
-    fill(own, task_options);
-    fill(more, Object.values(others));
-    dataset.list();
-    const suggest = (names) => name === task.value && fill(models, names.map((value) => el("option", { value })));
-    get(`/tasks/${encodeURIComponent(name)}/models`).then(suggest, () => fill(models));
+export async function newJobView(signal) {
+  built ??= newForm(draft, ...(await Promise.all([get("/tasks"), get("/presets")])));
+  const [{ form, showUploads }, trouble] = [built, errorLine()];
+  await keepFresh(signal, trouble, async () => {
+    showUploads((await Promise.all([newest("/datasets"), newest("/weights")])).map(({ items }) => items));
+    return 3;
+  });
+  return [el("h1", {}, "New job"), el("p", { class: "muted" }, "Get the fastest model that keeps your accuracy budget."), trouble, form];
+}
+
+const grid = (...fields) => el("div", { class: "grid" }, fields);
+
+function newForm(draft, tasks, presets) {
+  const inputs = {};
+
+  function bound(key, input) {
+    const property = input.type === "checkbox" ? "checked" : "value";
+    input[property] = draft[key] ?? "";
+    input.addEventListener("input", () => (draft[key] = input[property]));
+    return (inputs[key] = input);
   }
 
-  function showWeights() {
-    const chosen = weights.chosen();
-    model.disabled = ["onnx", "openvino"].includes(chosen?.format);
-    if (chosen?.task && chosen.task !== task.value) {
-      task.value = chosen.task;
-      showTask();
-    }
+  /** As if the user had typed it. */
+  function take(key, value) {
+    inputs[key].value = value;
+    clearErrors(form);
+    inputs[key].dispatchEvent(new Event("input", { bubbles: true }));
   }
 
-  function showPreset() {
-    fill(presetField.querySelector("small"), presets.find((each) => each.name === preset.value).description);
+  function onChoice(stored) {
+    // Plain images say nothing about the task. A graph's own task outranks what the data was read for.
+    const told = weights.chosen()?.task ?? (stored?.classes?.length > 0 && stored.task);
+    if (told && told !== draft.task) take("task", told);
+    for (const name of ["model", "weights", "dataset", "labels"]) clearErrors(form.querySelector(`[data-name=${name}]`));
+    showWhatApplies();
   }
 
-  async function request() {
-    const recipeText = await recipe.files[0]?.text();
-    // An OTX config has a part for each preset. Any other recipe takes the preset's place.
-    const takesPreset = recipeText === undefined || recipeText.includes('"order_of_parts"');
-    return {
-      task: task.value,
-      dataset: dataset.chosen()?.id,
-      weights: weights.chosen()?.id,
-      model: (!model.disabled && model.value.trim()) || undefined,
-      preset: takesPreset ? preset.value : undefined,
-      recipe: recipeText,
-      recipe_args: recipeArgs.value.trim() || undefined,
-      labels: (await labels.files[0]?.text())?.split(/[\r\n]+/).filter(Boolean),
-      time_limit: limit.value.trim() || undefined,
-      hyperparameters: { ...readOptions(), ...(budget.value.trim() && { [BUDGET]: typed(budget.value.replace(",", ".")) }) },
+  function keepFile(key) {
+    return (file) => {
+      draft[key] = file;
+      showWhatApplies();
     };
+  }
+
+  const text = (key, attributes = {}) => bound(key, el("input", { autocapitalize: "off", spellcheck: "false", ...attributes }));
+  const choice = (key, items) => bound(key, el("select", {}, items.map(({ name }) => el("option", {}, name))));
+  const [dataset, weights] = ["dataset", "weights"].map((kind) => uploadField(kind, draft, onChoice, take));
+  const unlabelled = uploadField("unlabelled", draft, () => showWhatApplies(), take);
+  const taskField = field("task", "Task", choice("task", tasks));
+  const presetField = field("preset", "Preset", choice("preset", presets));
+  const model = text("model", { list: "models", placeholder: "timm:resnet18.a1_in1k" });
+  const modelField = field("model", "Model", model, "timm:, torchvision:, smp: or hf:, or an earlier job's id.");
+  const argsField = field("recipe_args", "Recipe arguments", text("recipe_args", { placeholder: "a=1,b=2" }));
+  const [models, upFront, more] = [el("datalist", { id: "models" }), el("div"), el("div")];
+  const fallback = el("div", {}, errorLine());
+  const startButton = el("button", { class: "primary" }, "Start the job");
+  const isGraph = () => ["onnx", "openvino"].includes(weights.chosen()?.format);
+  let options;
+
+  const showTask = whenChanged((name) => {
+    const task = tasks.find((each) => each.name === name) ?? tasks[0];
+    options = optionGroups(task, draft);
+    fill(taskField.querySelector("small"), task.description);
+    dataset.readAgain();
+    const suggest = (names) => name === draft.task && fill(models, names.map((value) => el("option", { value })));
+    get(`/tasks/${encodeURIComponent(name)}/models`).then(suggest, () => fill(models));
+  });
+
+  // A graph does not say how its images are prepared, so those options come first.
+  const placeOptions = whenChanged(([, preprocessingFirst]) => {
+    const { task_options, preprocessing, ...others } = options.groups;
+    fill(upFront, task_options, preprocessingFirst && preprocessing);
+    fill(more, !preprocessingFirst && preprocessing, Object.values(others));
+  });
+
+  function showWhatApplies() {
+    showTask(draft.task);
+    placeOptions([draft.task, isGraph() && !weights.chosen().task]);
+    options.showThoseThatApply(isGraph());
+    modelField.hidden = isGraph();
+    argsField.hidden = !draft.recipe;
+    inputs.preset.hidden = !takesPreset(draft);
+    const described = presets.find((each) => each.name === draft.preset)?.description;
+    fill(presetField.querySelector("small"), takesPreset(draft) ? described : `None: ${draft.recipe.name}, under More options, runs in its place.`);
+    saveDraft(draft);
+  }
+
+  function oninput({ target }) {
+    const box = target.closest(".field");
+    if (box && !box.querySelector(".drop")) clearErrors(box);
+    if (target === model) clearErrors(weights.box);
+    clearErrors(fallback);
+    showWhatApplies();
   }
 
   async function onsubmit(event) {
     event.preventDefault();
-    start.disabled = true;
+    Object.assign(startButton, { disabled: true, textContent: "Checking…" });
+    clearErrors(form);
     try {
-      await Promise.all([dataset.settled(), weights.settled()]);
-      const job = await (await call("/jobs", { method: "POST", json: await request() })).json();
-      location.hash = `#/jobs/${job.id}`;
+      const areReady = await Promise.all([dataset, weights, unlabelled].map((each) => each.isReady()));
+      if (areReady.every(Boolean)) await start("/jobs", requestFrom(draft, options.values(), !isGraph()));
+      else form.querySelector("[aria-invalid]")?.focus();
     } catch (error) {
-      showErrors(form, error.errors?.length ? error.errors : [{ field: "", message: error.message }], errors);
+      showErrors(form, error.errors?.length ? error.errors : [{ field: "", message: error.message }], fallback, take);
     }
-    start.disabled = false;
+    Object.assign(startButton, { disabled: false, textContent: "Start the job" });
   }
 
-  const grid = (...fields) => el("div", { class: "grid" }, fields);
   const form = el(
     "form",
-    { onsubmit },
-    el("section", {}, grid(taskField, field("model", "Model", model, "timm:, torchvision:, smp: or hf:, or an earlier job's id.")), models),
-    el("section", {}, grid(dataset.box, weights.box), own),
+    { onsubmit, oninput },
+    el("section", {}, grid(dataset.box, weights.box)),
+    el("section", {}, grid(taskField, modelField), models, upFront),
     el(
       "section",
       {},
       grid(
         presetField,
-        field(`hyperparameters.${BUDGET}`, "Accuracy budget", budget, "The points that the model may lose, of 100."),
-        field("time_limit", "Time limit", limit, "Such as 90s, 15m or 1h30m."),
+        field(`hyperparameters.${BUDGET}`, "Accuracy budget", text("budget", { placeholder: "1", inputmode: "decimal" }), "The points that the model may lose, of 100."),
+        field("time_limit", "Time limit", text("time_limit", { placeholder: "30m" }), "Minutes, or such as 90s or 1h30m."),
+        field("name", "Name", text("name", { maxlength: 100 }), "Optional, for the list of jobs."),
       ),
     ),
     el(
       "details",
-      { class: "panel" },
+      { class: "panel", open: Boolean(draft.recipe || draft.labels || draft.unlabelled || Object.values(draft.options).some(Boolean)) },
       el("summary", {}, "More options"),
       el(
         "fieldset",
         {},
-        el("legend", {}, "Files"),
         grid(
-          field("labels", "Labels", labels, "The model's classes in order, a line each."),
-          field("recipe", "Recipe", recipe, "Ours, SparseML's, OTX's or MASE's."),
-          field("recipe_args", "Recipe arguments", recipeArgs),
+          unlabelled.box,
+          textFileField("labels", "Labels", "The model's classes in order, a line each.", draft.labels, keepFile("labels")),
+          textFileField("recipe", "Recipe", "In place of the preset: ours, SparseML's, OTX's or MASE's.", draft.recipe, keepFile("recipe")),
+          argsField,
+          field("post_training_only", "Never train", bound("post_training_only", el("input", { type: "checkbox" }))),
+          field("worker_label", "Worker label", text("worker_label"), "Run only on a worker that has it."),
         ),
       ),
       more,
     ),
-    errors,
-    start,
+    fallback,
+    el("p", { class: "row" }, startButton, el("button", { type: "button", onclick: () => openDraft() }, "Clear the form")),
   );
-  showTask();
-  showPreset();
-  return [el("h1", {}, "New job"), el("p", { class: "muted" }, "Get the fastest model that keeps your accuracy budget."), form];
+  const showUploads = whenChanged(([datasets, weightFiles]) => {
+    for (const each of [dataset, unlabelled]) each.update(datasets);
+    weights.update(weightFiles);
+    showWhatApplies();
+  });
+  return { form, showUploads };
 }

@@ -1,21 +1,8 @@
 // A finished job's result.
 
-import { download, upload } from "./api.js";
-import { action, el, errorLine, figures, fill, megabytes, section } from "./dom.js";
-
-const snippet = (isPinned) => `# With the downloaded zip unpacked into the folder model/:
-import otx_opt
-
-for prediction in otx_opt.predict("model", ["image.jpg"]):
-    print(prediction)
-
-# Or with OpenVINO alone, on a preprocessed float32 batch:
-import openvino
-
-as_measured = ${isPinned ? '{"INFERENCE_PRECISION_HINT": "f32"}' : "{}"}
-outputs = openvino.compile_model("model/openvino.xml", "CPU", as_measured)(batch)`;
-
-export const fixed = (value) => value.toFixed(2);
+import { start, upload } from "./api.js";
+import { action, el, errorLine, figures, fill, fixed, megabytes, section } from "./dom.js";
+import { inPageWords } from "./fields.js";
 
 /** The steps from the original to the reported candidate. */
 export function lineage(report) {
@@ -25,38 +12,53 @@ export function lineage(report) {
   return steps;
 }
 
-/** What goes above the plot, and what goes below it. */
-export function resultParts(job) {
-  const { report } = job;
-  const accepted = report.verdict === "accepted";
-  const [sentence, ...caveats] = report.reason.split(/(?<=\.) (?=[A-Z])/);
-  const keyNotes = report.key_notes ?? [];
-  const top = el(
+/** The job's own request, with other hyperparameters. Its shortcuts would outrank them. */
+function changed(request, changes) {
+  const { time_limit, preset, ...rest } = request;
+  const kept = { ...(!changes["job.time_limit"] && { time_limit }), ...(!changes["job.preset"] && { preset }) };
+  return { ...rest, ...kept, hyperparameters: { ...request.hyperparameters, ...changes } };
+}
+
+export function verdictBox({ id, request, report, state, outcome: { heading, sentence, statistics, next_steps } }) {
+  const errors = errorLine();
+  const take = ({ pick, changes }) => (pick ? start(`/jobs/${id}/pick`, pick) : start("/jobs", changed(request, changes)));
+  return el(
     "section",
     {},
-    el("p", { class: "verdict" }, el("b", { class: accepted ? "good" : "bad" }, accepted ? "Accepted. " : "Budget not met. "), sentence),
-    el("p", { class: "muted" }, caveats.join(" ")),
-    keyNotes.map((note) => el("p", {}, el("b", {}, "Note. "), note)),
-    report.optimized && cards(report),
+    el("h2", { class: state === "succeeded" ? "good" : "bad" }, heading),
+    el("p", { class: "verdict" }, sentence),
+    el("p", { class: "row" }, next_steps.map((step, place) => action(step.text, errors, () => take(step), { class: !place && "primary" }))),
+    errors,
+    report?.optimized && cards(report),
+    statistics && el("p", { class: "muted" }, statistics),
+    report?.key_notes.map((note) => el("p", {}, el("b", {}, "Note. "), inPageWords(note))),
   );
-  const others = report.notes.filter((note) => !keyNotes.includes(note));
-  const notes = others.length > 0 && section("Notes", el("ul", {}, others.map((note) => el("li", {}, note))));
+}
+
+export function resultDetails(job) {
+  const { report } = job;
+  const others = report.notes.filter((note) => !report.key_notes.includes(note));
   const contributes = report.optimized && report.speedup !== null && !report.budget_only;
-  return [top, [report.paths?.length > 0 && cascade(report), contributes && contributions(report), downloads(job, accepted), accepted && trial(job), notes]];
+  return [
+    report.paths.length > 0 && cascade(report),
+    contributes && contributions(report),
+    job.state === "succeeded" && trial(job),
+    others.length > 0 && section("Notes", el("ul", {}, others.map((note) => el("li", {}, inPageWords(note))))),
+  ];
 }
 
 function cards(report) {
   const { baseline, optimized, speedup, metric, drop, drop_interval: [low, high], test } = report;
   const overFp32 = ["BF16", "FP16"].includes(report.baseline_precision) && speedup !== null;
   const card = (name, value, detail) => el("div", {}, name, el("b", {}, value), el("small", {}, detail));
-  const timed = speedup !== null;
+  const [timed, title] = [speedup !== null, metric.replaceAll("_", " ")];
   return el(
     "div",
     { class: "cards" },
     timed && card("Speed", `${fixed(speedup)}x`, `${fixed(baseline.latency_ms)} → ${fixed(optimized.latency_ms)} ms per image`),
     overFp32 && card("Over FP32", `${fixed(report.speedup_over_fp32)}x`, `the original is faster in ${report.baseline_precision}`),
-    card(`Validation ${metric}`, fixed(optimized.score), `from ${fixed(baseline.score)}: a drop of ${fixed(drop)} (${fixed(low)} to ${fixed(high)})`),
-    test && card(`Test ${metric}`, fixed(test.optimized), `from ${fixed(test.baseline)}${test.repeat ? ", a repeat" : ""}`),
+    card(`Validation ${title}`, fixed(optimized.score), `from ${fixed(baseline.score)}: a drop of ${fixed(drop)} (${fixed(low)} to ${fixed(high)})`),
+    test && card(`Test ${title}`, fixed(test.optimized), `from ${fixed(test.baseline)}${test.repeat ? ", a repeat" : ""}`),
     timed && card("Size", megabytes(optimized.size_bytes), `from ${megabytes(baseline.size_bytes)}`),
   );
 }
@@ -76,35 +78,22 @@ function contributions(report) {
   return section(title, figures(title, ["Technique", "Speed", "Expected drop"], rows));
 }
 
-function downloads(job, accepted) {
-  const [errors, path] = [errorLine(), `/jobs/${job.id}`];
-  const file = (name) => action(name, errors, () => download(`${path}/artifacts/${name}`, name));
-  const everything = () => download(`${path}/bundle`, `model-${job.id.slice(0, 8)}.zip`);
-  return section(
-    "Downloads",
-    el(
-      "div",
-      { class: "row" },
-      action(accepted ? "The model, as a zip" : "The nearest candidates, as a zip", errors, everything, { class: "primary" }),
-      [...(accepted ? ["openvino.xml", "openvino.bin"] : []), "report.html", "report.json"].map(file),
-    ),
-    errors,
-    accepted && el("pre", { tabindex: 0, "aria-label": "Python that runs the model" }, snippet(lineage(job.report).at(-1).inference_precision !== "default")),
-  );
-}
-
 function trial(job) {
   const [errors, answers] = [errorLine(), el("div", { class: "grid", "aria-live": "polite" })];
+  let latest = new AbortController();
   async function onchange() {
     if (!input.files.length) return;
+    latest.abort(); // so that a slow answer for an earlier image never replaces this one's
+    const { signal } = (latest = new AbortController());
     errors.textContent = "";
     fill(answers, "Running both models…");
     try {
-      const { original, optimized } = await upload(`/jobs/${job.id}/predictions`, { file: input.files[0] });
+      const { original, optimized } = await upload(`/jobs/${job.id}/predictions`, { file: input.files[0] }, signal);
       const side = (name, { caption, picture }) =>
         el("figure", {}, el("img", { src: picture ?? original.picture, alt: "" }), el("figcaption", {}, el("b", {}, `${name}: `), caption));
       fill(answers, side("Original", original), side("Optimized", optimized));
     } catch (error) {
+      if (signal.aborted) return;
       fill(answers);
       errors.textContent = error.message;
     }
