@@ -14,7 +14,8 @@ def last_head(module: nn.Module) -> dict[str, int]:
     layers = _layers(module)
     named = getattr(module, "pretrained_cfg", {}).get("classifier") or ()
     names = [name for name in ([named] if isinstance(named, str) else named) if name in layers]
-    if names and isinstance(both := getattr(module, "get_classifier", list)(), tuple):
+    both = module.get_classifier() if names and hasattr(module, "get_classifier") else None  # type: ignore[operator]
+    if isinstance(both, tuple):
         lasts = [layer for each in both for layer in [*_layers(each).values()][-1:]]
         names = [name for name, layer in layers.items() if layer in lasts]
     return {name: len(layers[name].weight) for name in names or list(layers)[-1:]}
